@@ -1,0 +1,1 @@
+"""Adaptive Weighted Pooling for PyTorch."""
