@@ -1,0 +1,38 @@
+"""Rank weights for windows that hold another number of cells than there are weights."""
+
+import torch
+from torch import Tensor
+
+
+def stretch(weights: Tensor, counts: Tensor, width: int) -> Tensor:
+    """Stretch weights (..., m) to each of `counts` ranks, giving (..., *counts.shape, width).
+
+    With W(t) the piecewise-linear cumulative sum through (r/m, w[0] + ... + w[r-1]), rank r of
+    v gets W((r+1)/v) - W(r/v). Ranks from v on get 0.
+    """
+    m = weights.shape[-1]
+    # Differences of a running sum cancel, so it is kept in float64 wherever that exists.
+    wide = weights.to(torch.float32 if weights.device.type == "mps" else torch.float64)
+    slopes = torch.nn.functional.pad(wide, (0, 1))
+    knots = torch.nn.functional.pad(wide.cumsum(-1), (1, 0))
+    ranks = torch.arange(width + 1, device=weights.device)
+    counts = counts.unsqueeze(-1)
+    edges = torch.minimum(ranks, counts) * m  # in units of 1 / (m v), so that they are exact
+    divisor = counts.clamp(min=1)
+    knot = edges // divisor
+    share = (edges - knot * divisor).to(wide.dtype) / divisor.to(wide.dtype)
+    cumulative = knots[..., knot] + share * slopes[..., knot]
+    stretched = cumulative[..., 1:] - cumulative[..., :-1]
+    unchanged = slopes[..., knot[..., :-1]]
+    return torch.where(counts == m, unchanged, stretched).to(weights.dtype)
+
+
+def median_weights(cells: int) -> Tensor:
+    """Weights that stretch to the exact median of any number of values up to `cells`.
+
+    There are 2 * cells of them. Their mass straddles the middle so narrowly that it falls on one
+    rank of an odd count, and half on each of the two middle ranks of an even count.
+    """
+    weights = torch.zeros(2 * cells)
+    weights[cells - 1 : cells + 1] = 0.5
+    return weights
