@@ -1,0 +1,229 @@
+"""Adaptive Weighted Pooling (Zhao and He)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from rankpool.errors import InputError
+from rankpool.functional import global_rank_pool2d
+from rankpool.ops import rank_pool
+from rankpool.ops.geometry import Size, make_window
+from rankpool.pooling.base import Pool, WindowPool, at_least_float32
+from rankpool.pooling.checks import check_choice, check_count, check_flag
+from rankpool.pooling.registry import register_pool
+
+Init = str | Sequence[float] | Sequence[Sequence[float]] | Tensor
+Sharing = Literal["layer", "channel", "network"]
+
+NEAR_MAX = 0.98
+# Its softmax is exactly 0 in every dtype, yet unlike -inf it survives weight decay.
+_ZERO_WEIGHT_LOGIT = -1e4
+
+
+class AWPool(Pool):
+    """The base of the AWP layers: sort each window, largest first, and sum it with `weights`.
+
+    Attributes:
+        logits: The parameter, of shape (n,) or (channels, n) for windows of n cells.
+        replaces: The pooling that the layer stands in for, "max" or "avg".
+        pretraining: While true, the layer computes exactly what it replaces, and the logits
+            get a zero gradient. It is not part of the state dict.
+        shared: Whether `share_weights` ties these logits to those of other layers.
+    """
+
+    replaces: Literal["max", "avg"] = "max"
+    pretraining: bool = False
+    shared: bool = False
+
+    def _create_logits(self, ranks: int, init: Init, channels: int | None) -> None:
+        shape = (ranks,) if channels is None else (check_count("channels", channels), ranks)
+        self.logits = nn.Parameter(torch.empty(shape))
+        self.init = init if isinstance(init, str) else _as_weights(init).tolist()
+        self.reset_parameters()
+
+    @property
+    def weights(self) -> Tensor:
+        """The weight of each rank, largest value first: the softmax of the logits."""
+        return at_least_float32(self.logits).softmax(-1)
+
+    def set_weights(self, init: Init) -> None:
+        """Overwrite the logits in place. Takes the same values as the constructor's `init`."""
+        with torch.no_grad():
+            self.logits.copy_(_initial_logits(init, self.logits.shape))
+
+    def reset_parameters(self) -> None:
+        self.set_weights(self.init)
+
+    def learned_values(self) -> dict[str, Tensor]:
+        return {"weights": self.weights}
+
+    def _applied_weights(self) -> Tensor:
+        weights = self.weights
+        if not self.pretraining:
+            return weights
+        ranks = weights.shape[-1]
+        zeros = 0 * weights  # keeps the logits in the graph, as DDP requires
+        if self.replaces == "avg":
+            return zeros + 1 / ranks
+        return zeros + (torch.arange(ranks, device=weights.device) == 0)
+
+    def extra_repr(self) -> str:
+        channels = f", channels={len(self.logits)}" if self.logits.ndim == 2 else ""
+        return super().extra_repr() + channels
+
+
+class _WindowAWPool(AWPool, WindowPool):
+    def __init__(
+        self,
+        kernel_size: Size,
+        stride: Size | None = None,
+        padding: Size = 0,
+        dilation: Size = 1,
+        ceil_mode: bool = False,
+        init: Init = "gaussian",
+        channels: int | None = None,
+    ) -> None:
+        super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
+        self._create_logits(self.window.cells, init, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rank_pool(x, self._applied_weights(), self.window)
+
+
+class AWPool1d(_WindowAWPool):
+    """AWP with the windows of `torch.nn.MaxPool1d`. The arguments are those of `AWPool2d`."""
+
+    dims = 1
+
+
+class AWPool2d(_WindowAWPool):
+    """Sort each window, largest first, and sum it with learned softmax weights.
+
+    The windows and the output's shape are those of `torch.nn.MaxPool2d`. Among equal values the
+    earlier cell takes the better rank. Padding is never a value: a window with fewer real cells
+    uses the weights stretched to that many ranks.
+
+    Args:
+        init: "gaussian" (standard normal logits, as in the paper), "avg", "max" (0.98 on the
+            top rank), "exact_max" (saturated, so it never trains), or weights that sum to 1.
+        channels: If given, each of this many channels has its own weights.
+    """
+
+    dims = 2
+
+
+class AWPool3d(_WindowAWPool):
+    """AWP with the windows of `torch.nn.MaxPool3d`. The arguments are those of `AWPool2d`."""
+
+    dims = 3
+
+
+class GlobalAWPool2d(AWPool):
+    """AWP with one window over the whole map, from (N, C, H, W) to (N, C, 1, 1).
+
+    Args:
+        size: The map that has one weight for each cell. On any other, the weights are stretched.
+        init: As for `AWPool2d`.
+        channels: As for `AWPool2d`.
+    """
+
+    replaces = "avg"
+
+    def __init__(
+        self, size: Size = (7, 7), init: Init = "avg", channels: int | None = None
+    ) -> None:
+        super().__init__()
+        try:
+            self.size = make_window(2, size).kernel_size
+        except InputError:
+            raise InputError(f"size must be one or two positive integers, not {size!r}.") from None
+        self._create_logits(math.prod(self.size), init, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return global_rank_pool2d(x, self._applied_weights())
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}{super().extra_repr()}"
+
+
+@register_pool("awp", source="Zhao and He")
+def create_awp(
+    channels: int | None,
+    init: Init = "gaussian",
+    sharing: Sharing = "layer",
+    frozen: bool = False,
+    **window: Any,
+) -> AWPool:
+    """Sorted window times learned softmax weights."""
+    return build_awp(AWPool2d, channels, sharing, frozen, init=init, **window)
+
+
+@register_pool("global_awp", source="Zhao and He", is_global=True)
+def create_global_awp(
+    channels: int | None,
+    size: Size = (7, 7),
+    init: Init = "avg",
+    sharing: Sharing = "layer",
+    frozen: bool = False,
+) -> AWPool:
+    """AWP over the whole map, of any size."""
+    return build_awp(GlobalAWPool2d, channels, sharing, frozen, init=init, size=size)
+
+
+def build_awp(
+    layer: type[_WindowAWPool | GlobalAWPool2d],
+    channels: int | None,
+    sharing: Sharing = "layer",
+    frozen: bool = False,
+    **arguments: Any,
+) -> AWPool:
+    """Build an AWP layer of any kind from the registry's options."""
+    check_choice("sharing", sharing, ("layer", "channel", "network"))
+    pool = layer(channels=channels if sharing == "channel" else None, **arguments)
+    pool.shared = sharing == "network"
+    pool.logits.requires_grad_(not check_flag("frozen", frozen))
+    return pool
+
+
+def share_weights(model: nn.Module) -> None:
+    """Tie the logits of the layers that were made with `sharing="network"`.
+
+    Layers share if they have as many ranks and replace the same pooling. Call this before
+    building the optimizer.
+    """
+    first: dict[tuple[torch.Size, str], nn.Parameter] = {}
+    for module in model.modules():
+        if isinstance(module, AWPool) and module.shared:
+            module.logits = first.setdefault((module.logits.shape, module.replaces), module.logits)
+
+
+def _initial_logits(init: Init, shape: torch.Size) -> Tensor:
+    ranks = shape[-1]
+    if isinstance(init, str):
+        check_choice("init", init, ("gaussian", "avg", "max", "exact_max"))
+        if init == "gaussian":
+            return torch.randn(shape)
+        if init == "avg" or ranks == 1:
+            return torch.zeros(shape)
+        top = NEAR_MAX if init == "max" else 1.0
+        init = [top] + [(1 - top) / (ranks - 1)] * (ranks - 1)
+    weights = _as_weights(init)
+    if weights.shape not in (shape, shape[-1:]):
+        raise InputError(
+            f"init has the shape {tuple(weights.shape)}, but the layer's weights have "
+            f"{tuple(shape)}: one for each cell of the window."
+        )
+    # The tolerance admits thirds typed as 0.33.
+    if not ((weights >= 0).all() and ((weights.sum(-1) - 1).abs() < 0.02).all()):
+        raise InputError(f"init's weights must be non-negative and sum to 1, not {init!r}.")
+    return (weights / weights.amax(-1, keepdim=True)).log().clamp(min=_ZERO_WEIGHT_LOGIT)
+
+
+def _as_weights(init: Init) -> Tensor:
+    try:
+        return torch.as_tensor(init, dtype=torch.float64, device="cpu").detach()
+    except (TypeError, ValueError):
+        raise InputError(f"init must be a name or a list of weights, not {init!r}.") from None

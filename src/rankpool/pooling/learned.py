@@ -1,0 +1,63 @@
+"""Finding a model's pooling layers and what they learn."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from rankpool.pooling.base import Pool
+from rankpool.pooling.checks import check_number
+from rankpool.pooling.registry import is_registered_class
+
+_MOST_VALUES_SHOWN = 16
+
+
+def is_pool(module: nn.Module) -> bool:
+    """Whether `module` is one of our layers, of a registered class, or made by `create_pool`."""
+    return isinstance(module, Pool) or "pool_name" in vars(module) or is_registered_class(module)
+
+
+def named_pools(model: nn.Module) -> dict[str, nn.Module]:
+    """The model's pooling layers by name. A pool inside another counts as part of it."""
+    if is_pool(model):
+        return {"": model}
+    pools: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if is_pool(module) and not any(name.startswith(f"{outer}.") for outer in pools):
+            pools[name] = module
+    return pools
+
+
+def learned_values(pool: nn.Module) -> dict[str, Tensor]:
+    """Detached copies of what a layer has learned, in the form that its formula uses.
+
+    A class chooses them with a `learned_values` method. Without one, they are its parameters
+    of up to 16 entries.
+    """
+    choose: Any = getattr(pool, "learned_values", None)
+    if choose is not None:
+        values = choose()
+    else:
+        parameters = pool.named_parameters()
+        values = {name: value for name, value in parameters if value.numel() <= _MOST_VALUES_SHOWN}
+    return {name: value.detach().clone() for name, value in values.items()}
+
+
+def parameter_groups(model: nn.Module, pool_lr: float | None = None) -> list[dict[str, Any]]:
+    """Split a model's parameters into the optimizer groups "network" and "pool".
+
+    The second has no weight decay, which would pull AWP towards average pooling, and the rate
+    `pool_lr` if one is given. It may be empty. A layer whose `trains_with_network` attribute is
+    true, as `strided`'s convolution, stays in the first.
+    """
+    pooling = {
+        parameter
+        for pool in named_pools(model).values()
+        if not getattr(pool, "trains_with_network", False)
+        for parameter in pool.parameters()
+    }
+    parameters = list(model.parameters())
+    network = {"name": "network", "params": [p for p in parameters if p not in pooling]}
+    pool = {"name": "pool", "params": [p for p in parameters if p in pooling], "weight_decay": 0.0}
+    if pool_lr is not None:
+        pool["lr"] = check_number("pool_lr", pool_lr, low=0)
+    return [network, pool]
