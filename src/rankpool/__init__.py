@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         list_pools,
         parameter_groups,
         register_pool,
+        swap_pooling,
     )
     from rankpool.runs.loading import load_run
 
@@ -33,6 +34,7 @@ __all__ = [
     "load_run",
     "parameter_groups",
     "register_pool",
+    "swap_pooling",
 ]
 
 

@@ -18,6 +18,7 @@ from rankpool.pooling.registry import (
     list_pools,
     register_pool,
 )
+from rankpool.pooling.swap import swap_pooling
 
 __all__ = [
     "AWPool",
@@ -36,4 +37,5 @@ __all__ = [
     "register_pool",
     "share_weights",
     "standard",
+    "swap_pooling",
 ]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rankpool.errors import InputError
 from rankpool.functional import global_rank_pool2d
 from rankpool.ops import rank_pool
-from rankpool.ops.geometry import Size, make_window
+from rankpool.ops.geometry import Size, Window, make_window
 from rankpool.pooling.base import Pool, WindowPool, at_least_float32
 from rankpool.pooling.checks import check_choice, check_count, check_flag
 from rankpool.pooling.registry import register_pool
@@ -89,8 +89,9 @@ class _WindowAWPool(AWPool, WindowPool):
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
         self._create_logits(self.window.cells, init, channels)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return rank_pool(x, self._applied_weights(), self.window)
+    def forward(self, x: Tensor, window: Window | None = None) -> Tensor:
+        """Pool `x`, in `window` if the geometry depends on the input, else in the layer's own."""
+        return rank_pool(x, self._applied_weights(), self.window if window is None else window)
 
 
 class AWPool1d(_WindowAWPool):

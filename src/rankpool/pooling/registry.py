@@ -56,6 +56,14 @@ class Method:
         common = ("channels", *WINDOW_ARGUMENTS)
         return {name: value for name, value in self.arguments.items() if name not in common}
 
+    def check_options(self, options: dict[str, Any]) -> None:
+        """Refuse an option that the method does not have, and a missing one."""
+        for option in options:
+            check_choice(f"option of the pooling method {self.name!r}", option, self.options)
+        for option, default in self.options.items():
+            if default is inspect.Parameter.empty and option not in options:
+                raise InputError(f"The pooling method {self.name!r} needs the option {option!r}.")
+
     def needs_channels(self, options: dict[str, Any]) -> bool:
         """Whether the layer's parameters depend on the input's width."""
         sharing = (self.options | options).get("sharing", "channel")
@@ -133,11 +141,7 @@ def create_pool(
     ignore the window. `channels` tells the input's width to the methods that depend on it.
     """
     method = find_method(name)
-    for option in options:
-        check_choice(f"option of the pooling method {name!r}", option, method.options)
-    for option, default in method.options.items():
-        if default is inspect.Parameter.empty and option not in options:
-            raise InputError(f"The pooling method {name!r} needs the option {option!r}.")
+    method.check_options(options)
     if channels is not None or method.needs_channels(options):
         check_count(f"channels, for the pooling method {name!r},", channels)
 
