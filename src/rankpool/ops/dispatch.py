@@ -1,21 +1,95 @@
-"""The entry to rank pooling: checks its arguments and picks a back end."""
+"""The entry to rank pooling: checks its arguments and takes the shortest route to a back end."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from rankpool.ops import reference
+from rankpool.errors import InputError
+from rankpool.ops import fused, library, reference
 from rankpool.ops.geometry import Window, check_input
 
-
-def default_backend(device: torch.device | str) -> str:
-    """The name of the fastest back end for tensors on this device."""
-    return "reference"
+BACKENDS = ("numba", "triton", "reference")
+_SUM_TYPES = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.bfloat16: torch.float32,
+    torch.float16: torch.float32,
+}
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = None) -> Tensor:
     """Rank pooling with weights (m,) or (channels, m) of any length m, stretched to each window."""
-    check_input(x, window.dims)
-    if x.dim() == window.dims + 1:
+    if isinstance(x, torch.fx.Proxy):
+        return x.tracer.create_proxy("call_function", rank_pool, (x, weights, window, backend), {})
+    dims = window.dims
+    check_input(x, dims)
+    if x.dim() == dims + 1:
         return rank_pool(x.unsqueeze(0), weights, window, backend).squeeze(0)
-    weights = weights.to(torch.promote_types(x.dtype, torch.float32))
-    return reference.rank_pool(x, weights.reshape(-1, weights.shape[-1]), window)
+    weights = _checked_weights(x, weights)
+    if backend is not None and backend not in BACKENDS:
+        raise InputError(f"Unknown back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
+    if (backend or fused.default_backend(x.device)) == "reference":
+        return reference.rank_pool(x, weights, window)
+    if not _is_plain_eager(x, weights):
+        return library.pool(x, None, weights, *window, backend)
+    kernels, problem = fused.load_backend(backend, x.device), fused.problem_of(x, weights, window)
+    if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
+        return _EagerPool.apply(x, weights, (kernels, problem, backend))
+    return fused.forward(kernels, problem, x, None, weights)
+
+
+def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
+    """The weights in the type of the sums, if they and x can be pooled."""
+    if x.dtype not in _SUM_TYPES:
+        raise InputError(
+            f"Rank pooling takes float16, bfloat16, float32 or float64, not {x.dtype}."
+        )
+    if not isinstance(weights, Tensor) or weights.is_complex():
+        kind = weights.dtype if isinstance(weights, Tensor) else type(weights).__name__
+        raise InputError(f"The weights must be a tensor of real numbers, not {kind}.")
+    shape = weights.shape
+    if len(shape) not in (1, 2) or shape[-1] == 0 or (len(shape) == 2 and shape[0] != x.shape[1]):
+        raise InputError(
+            f"For {x.shape[1]} channels the weights must be (ranks,) or ({x.shape[1]}, ranks), "
+            f"got shape {tuple(shape)}."
+        )
+    if weights.device != x.device:
+        raise InputError(f"The weights are on {weights.device}, but the input is on {x.device}.")
+    wanted = _SUM_TYPES[x.dtype]
+    return weights if weights.dtype == wanted else weights.to(wanted)
+
+
+def _is_plain_eager(a: Tensor, b: Tensor) -> bool:
+    """Whether these tensors hold real data, and nothing is tracing or transforming the call."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(a) in _PLAIN_TYPES
+        and type(b) in _PLAIN_TYPES
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+        and forward_ad._current_level < 0
+        and torch._C._has_storage(a)
+        and torch._C._has_storage(b)
+    )
+
+
+class _EagerPool(torch.autograd.Function):
+    """Goes round the dispatcher, whose Python kernels cost more than pooling a small input does."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, route: tuple[Any, ...]) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        ctx.route = kernels, problem, _ = route
+        return fused.forward(kernels, problem, x, None, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, weights = ctx.saved_tensors
+        kernels, problem, backend = ctx.route
+        if torch.is_grad_enabled() or not _is_plain_eager(grad, x):
+            return *library.unpool(grad, x, None, weights, *problem.window, backend), None
+        return *fused.backward(kernels, problem, grad, x, None, weights), None

@@ -62,16 +62,27 @@ class Window(NamedTuple):
             widths = [self.padding[axis], reach - self.padding[axis] - size[axis], *widths]
         return widths
 
-    def real_cells(self, size: Sequence[int]) -> list[Tensor]:
-        """For each axis, how many of each window's cells lie inside the map: int64, on the CPU."""
-        per_axis = []
-        for axis, count in enumerate(self.output_size(size)):
-            stride, dilation = self.stride[axis], self.dilation[axis]
-            starts = torch.arange(count, device="cpu") * stride - self.padding[axis]
-            first = (-(starts // dilation)).clamp(min=0)
-            stop = (-((starts - size[axis]) // dilation)).clamp(max=self.kernel_size[axis])
-            per_axis.append((stop - first).clamp(min=0))
-        return per_axis
+    def cell_counts(self, size: Sequence[int]) -> tuple[int, ...]:
+        """The numbers of real cells that the windows on a map of this size have, ascending."""
+        counts = {1}
+        for axis, windows in enumerate(self.output_size(size)):
+            stride, padding = self.stride[axis], self.padding[axis]
+            starts = range(-padding, windows * stride - padding, stride)
+            border = padding // stride + 2  # the windows further in are all alike
+            along_axis = {
+                count_real_cells(start, size[axis], self.kernel_size[axis], self.dilation[axis])
+                for start in (*starts[:border], *starts[-border:])
+            }
+            counts = {a * b for a in counts for b in along_axis}
+        return tuple(sorted(counts))
+
+
+def count_real_cells(start: int, size: int, kernel: int, dilation: int) -> int:
+    """Along one axis, how many cells of the window that begins at `start` lie in [0, size)."""
+    if start >= 0 and start + (kernel - 1) * dilation < size:
+        return kernel
+    first, stop = max(0, -(start // dilation)), min(kernel, -((start - size) // dilation))
+    return max(0, stop - first)
 
 
 def make_window(

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rankpool.ops.geometry import Window
 
+Layout = tuple[tuple[int, ...], tuple[int, ...]]  # shape and strides
+
 
 @dataclass(frozen=True, eq=False)
 class Problem:
@@ -35,22 +37,19 @@ class Problem:
     @functools.cached_property
     def counts(self) -> tuple[int, ...]:
         """The numbers of real cells that the windows have, ascending: the rows of the table."""
-        counts = {1}
-        for along_axis in self.window.real_cells(self.size):
-            counts = {a * b for a in counts for b in along_axis.unique().tolist()}
-        return tuple(sorted(counts))
+        return self.window.cell_counts(self.size)
 
     @functools.cached_property
     def table_shape(self) -> tuple[int, int, int]:
         return self.weight_sets, len(self.counts), self.window.cells
 
     @functools.cached_property
-    def input_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def input_layout(self) -> Layout:
         """The shape and strides of a dense input."""
         return layout(self.batch, self.channels, self.size, self.channels_last)
 
     @functools.cached_property
-    def output_layout(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def output_layout(self) -> Layout:
         """The shape and strides of the output."""
         return layout(self.batch, self.channels, self.output_size, self.channels_last)
 
@@ -58,9 +57,7 @@ class Problem:
 describe = functools.lru_cache(maxsize=1024)(Problem)
 
 
-def layout(
-    batch: int, channels: int, size: tuple[int, ...], channels_last: bool
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def layout(batch: int, channels: int, size: tuple[int, ...], channels_last: bool) -> Layout:
     """The shape and strides of a dense batch."""
     area = math.prod(size)
     cell = channels if channels_last else 1
