@@ -5,6 +5,8 @@ import torch
 from hypothesis import settings
 
 os.environ["WANDB_MODE"] = "offline"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # runs the CUDA kernels on the CPU
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -13,3 +15,19 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("RANKPOOL_CACHE", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_CONFIG_DIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """Miniature Fashion-MNIST, CIFAR-10 and Omniglot. Copy them before changing a file."""
+    from tests.miniatures import write_all
+
+    return write_all(tmp_path_factory.mktemp("data"))

@@ -7,3 +7,10 @@ class InputError(ValueError):
 
 class DivergedError(RuntimeError):
     """Training reached a loss that is not finite."""
+
+
+def require_at_least(minimum: float, **settings: float | None) -> None:
+    """Refuse, by name, a setting that is below `minimum`. None stands for not set."""
+    for name, value in settings.items():
+        if value is not None and not value >= minimum:
+            raise InputError(f"{name} must be at least {minimum}, not {value}")

@@ -1,0 +1,31 @@
+"""Data sets and the DataModules that serve them as whole batches."""
+
+from rankpool.data.base import ImageData, Splits
+from rankpool.data.classification import Batch, ClassificationData
+from rankpool.data.episodes import Episodes
+from rankpool.data.few_shot import FewShotData
+from rankpool.data.images import ImageSet, TensorImages, stratified_split
+from rankpool.data.sources.cifar10 import CIFAR10
+from rankpool.data.sources.digits import Digits
+from rankpool.data.sources.fashion_mnist import FashionMNIST
+from rankpool.data.sources.omniglot import Omniglot
+from rankpool.data.spec import DataSpec
+from rankpool.data.tasksets import TasksetData
+
+__all__ = [
+    "CIFAR10",
+    "Batch",
+    "ClassificationData",
+    "DataSpec",
+    "Digits",
+    "Episodes",
+    "FashionMNIST",
+    "FewShotData",
+    "ImageData",
+    "ImageSet",
+    "Omniglot",
+    "Splits",
+    "TasksetData",
+    "TensorImages",
+    "stratified_split",
+]

@@ -1,0 +1,185 @@
+"""What classification and few-shot data share: splits, normalisation and batch preparation."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from rankpool.data import augment
+from rankpool.data.images import ImageSet, send
+from rankpool.data.spec import DataSpec
+from rankpool.errors import InputError, require_at_least
+from rankpool.seeding import derive_generator
+
+Split = Literal["train", "val", "test"]
+
+# Values prepared at once: what a CPU's cache holds, and on a GPU enough to hide the launches.
+CPU_CHUNK = 2**20
+GPU_CHUNK = 2**24
+
+
+@dataclass
+class Splits:
+    """A data set's images. Labels index `classes` in every split."""
+
+    train: ImageSet
+    val: ImageSet
+    test: ImageSet
+    classes: tuple[str, ...]
+
+
+@dataclass
+class Loader:
+    """Ready batches, in the form that Lightning takes in place of a DataLoader."""
+
+    length: int
+    batches: Callable[[], Iterator[Any]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        # A generator, because Lightning calls iter() before a resumed run knows its epoch.
+        yield from self.batches()
+
+
+class ImageData(LightningDataModule):
+    """Base class of the DataModules. A data set implements `load`.
+
+    Args:
+        root: Folder that holds the data set, or receives its download.
+        batch_size: Images, or few-shot episodes, in one step on one device.
+        split_seed: Decides the splits and the evaluation episodes, whatever the training seed.
+        crop_padding: Pad by this many pixels and crop at random while training.
+        flip: Mirror half of the training images.
+        quarter_turns: Turn training images by multiples of 90 degrees. In few-shot data each
+            turn of a class is a new class.
+        noise: Deviation of Gaussian noise added to the normalised training images.
+    """
+
+    splits: Splits
+    spec: DataSpec
+
+    def __init__(
+        self,
+        root: str = "data",
+        batch_size: int = 128,
+        split_seed: int = 0,
+        crop_padding: int = 0,
+        flip: bool = False,
+        quarter_turns: bool = False,
+        noise: float = 0.0,
+    ) -> None:
+        super().__init__()
+        require_at_least(1, batch_size=batch_size)
+        require_at_least(0, split_seed=split_seed, crop_padding=crop_padding, noise=noise)
+        self.root = Path(root).expanduser()
+        self.batch_size = batch_size
+        self.split_seed = split_seed
+        self.crop_padding = crop_padding
+        self.flip = flip
+        self.quarter_turns = quarter_turns
+        self.noise = noise
+        self.seed = torch.initial_seed()
+
+    def load(self) -> Splits:
+        raise NotImplementedError
+
+    def label_names(self) -> tuple[str, ...]:
+        """The names of the labels that batches carry."""
+        return self.splits.classes
+
+    def setup(self, stage: str = "fit") -> None:
+        """Read the data, once."""
+        if hasattr(self, "splits"):
+            return
+        self.splits = self.load()
+        height, width, _ = self.splits.train.shape
+        if self.quarter_turns and height != width:
+            raise InputError(f"data.quarter_turns needs square images, not {height}x{width}")
+        mean, std = self.splits.train.channel_statistics()
+        self.spec = DataSpec(height, width, mean, std, self.label_names())
+
+    def adopt(self, spec: DataSpec) -> None:
+        """Serve a trained network: take its normalisation, and refuse data that it cannot score."""
+        self.setup()
+        ours, theirs = ((s.channels, s.height, s.width) for s in (self.spec, spec))
+        if ours != theirs:
+            raise InputError(f"The network was trained on images of {theirs}, and these are {ours}")
+        self.spec = dataclasses.replace(spec, classes=self.spec.classes)
+
+    def loader(self, split: Split) -> Loader:
+        raise NotImplementedError
+
+    def train_dataloader(self) -> Loader:
+        return self.loader("train")
+
+    def val_dataloader(self) -> Loader:
+        return self.loader("val")
+
+    def test_dataloader(self) -> Loader:
+        return self.loader("test")
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+
+    @property
+    def epoch(self) -> int:
+        return self.trainer.current_epoch if self.trainer else 0
+
+    @property
+    def rank(self) -> int:
+        return self.trainer.global_rank if self.trainer else 0
+
+    @property
+    def world_size(self) -> int:
+        return self.trainer.world_size if self.trainer else 1
+
+    def evaluation_share(self, split: Split, count: int) -> Tensor:
+        """This rank's part of `count` samples. Nothing is padded, so each counts once."""
+        if count < self.world_size:
+            raise InputError(
+                f"The {split} split has {count} samples for {self.world_size} devices; "
+                "each device needs at least one"
+            )
+        return torch.arange(self.rank, count, self.world_size)
+
+    def prepared_images(
+        self, split: Split, order: Tensor, batch_size: int, turns: Tensor | None = None
+    ) -> Iterator[Tensor]:
+        """Yield the images of `order` in batches: normalised, and augmented when training.
+
+        Args:
+            turns: Quarter turns for each entry of `order`, in place of random ones.
+        """
+        images: ImageSet = getattr(self.splits, split)
+        device = self.device
+        budget = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+        chunk = batch_size * max(1, budget // (batch_size * math.prod(images.shape)))
+        generator = derive_generator(self.seed, "augment", self.epoch, self.rank, device=device)
+        for index, pixels in enumerate(images.read(order.split(chunk), device)):
+            if split != "train":
+                yield from self.spec.normalize(pixels).split(batch_size)
+                continue
+            if turns is not None:
+                pixels = augment.turn(pixels, send(turns[index * chunk :][:chunk], device))
+            elif self.quarter_turns:
+                pixels = augment.random_turn(pixels, generator)
+            yield from self._augmented(pixels, generator).split(batch_size)
+
+    def _augmented(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
+        if self.crop_padding:
+            pixels = augment.random_crop(pixels, self.crop_padding, generator)
+        if self.flip:
+            pixels = augment.random_flip(pixels, generator)
+        images = self.spec.normalize(pixels)
+        if self.noise:
+            images += torch.empty_like(images).normal_(0, self.noise, generator=generator)
+        return images

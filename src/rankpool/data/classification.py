@@ -1,0 +1,83 @@
+"""Batches of labelled images."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rankpool.data.base import ImageData, Loader, Split, Splits
+from rankpool.data.images import ImageSet, send, stratified_split
+from rankpool.data.spec import DataSpec
+from rankpool.errors import InputError
+from rankpool.seeding import derive_generator
+
+# Evaluation keeps no activations, and a GPU is idle between small batches.
+GPU_EVALUATION_FACTOR = 4
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (N, C, H, W), normalised
+    labels: Tensor  # (N,)
+    indices: Tensor  # (N,), each image's place in its split
+
+
+class ClassificationData(ImageData):
+    """Base class of the classification data sets.
+
+    Args:
+        val_fraction: Share of each training class that is held out for validation.
+    """
+
+    def __init__(self, val_fraction: float = 0.1, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if not 0 < val_fraction < 1:
+            raise InputError(f"data.val_fraction must lie between 0 and 1, not {val_fraction}")
+        self.val_fraction = val_fraction
+
+    def with_validation(self, train: ImageSet, test: ImageSet, classes: tuple[str, ...]) -> Splits:
+        """Make the three splits of a data set that comes with two."""
+        return Splits(*stratified_split(train, self.val_fraction, self.split_seed), test, classes)
+
+    def adopt(self, spec: DataSpec) -> None:
+        super().adopt(spec)
+        if self.spec.classes != spec.classes:
+            odd = sorted(set(spec.classes) ^ set(self.spec.classes))
+            raise InputError(
+                f"The network knows {len(spec.classes)} classes and the data has "
+                f"{len(self.spec.classes)}; in one of them only: {', '.join(odd[:10])}"
+            )
+
+    def loader(self, split: Split) -> Loader:
+        if split == "train":
+            count = self._training_count()
+            return Loader(
+                math.ceil(count / self.batch_size),
+                lambda: self._batches(split, self._training_order(count), self.batch_size),
+            )
+        order = self.evaluation_share(split, len(getattr(self.splits, split)))
+        size = self.batch_size * (1 if self.device.type == "cpu" else GPU_EVALUATION_FACTOR)
+        return Loader(math.ceil(len(order) / size), lambda: self._batches(split, order, size))
+
+    def _training_count(self) -> int:
+        """Images per rank and epoch: the same on every rank, so that all take the same steps."""
+        count = len(self.splits.train) // self.world_size
+        if count < 2:
+            raise InputError(
+                f"{len(self.splits.train)} training images are too few for "
+                f"{self.world_size} device(s)"
+            )
+        # Batch norm cannot train on a last batch of one image.
+        return count - 1 if count % self.batch_size == 1 else count
+
+    def _training_order(self, count: int) -> Tensor:
+        generator = derive_generator(self.seed, "order", self.epoch)
+        order = torch.randperm(len(self.splits.train), generator=generator)
+        return order[self.rank :: self.world_size][:count].contiguous()
+
+    def _batches(self, split: Split, order: Tensor, size: int) -> Iterator[Batch]:
+        labels = send(getattr(self.splits, split).labels[order], self.device)
+        indices = send(order, self.device)
+        images = self.prepared_images(split, order, size)
+        return map(Batch, images, labels.split(size), indices.split(size))

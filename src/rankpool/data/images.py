@@ -1,0 +1,100 @@
+"""Labelled images, read many at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# The rest of a GPU's free memory is left to the network.
+DEVICE_MEMORY_SHARE = 0.4
+# Enough to fix a mean to three digits, so that larger sets cost no more.
+STATISTICS_BYTES = 2**24
+
+
+class ImageSet(ABC):
+    """Images of one shape, with a label for each.
+
+    Attributes:
+        labels: (N,) integers, on the CPU.
+        shape: Height, width and channels.
+    """
+
+    labels: Tensor
+    shape: tuple[int, int, int]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @abstractmethod
+    def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+        """Yield the bytes (n, H, W, C) of each chunk of indices, on the device."""
+
+    @abstractmethod
+    def subset(self, indices: Tensor) -> "ImageSet": ...
+
+    def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """Return each channel's mean and deviation on a 0..1 scale, from a fixed sample."""
+        count = max(256, STATISTICS_BYTES // int(np.prod(self.shape)))
+        sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[:count])
+        histogram = torch.zeros(self.shape[2], 256, dtype=torch.float64)
+        for pixels in self.read(sample.split(256), torch.device("cpu")):
+            for channel, values in enumerate(pixels.unbind(-1)):
+                histogram[channel] += values.flatten().bincount(minlength=256)
+        share = histogram / histogram.sum(1, keepdim=True)
+        levels = torch.arange(256, dtype=torch.float64) / 255
+        mean = (share * levels).sum(1)
+        std = (share * (levels - mean[:, None]) ** 2).sum(1).sqrt()
+        return tuple(mean.tolist()), tuple(std.where(std > 1e-6, 1.0).tolist())
+
+
+class TensorImages(ImageSet):
+    """Images held as one tensor of bytes (N, H, W, C).
+
+    They move to a GPU that has room for them, and otherwise stream to it from host memory.
+    """
+
+    def __init__(self, pixels: Tensor | np.ndarray, labels: Tensor | np.ndarray) -> None:
+        self.pixels = torch.as_tensor(pixels)
+        self.labels = torch.as_tensor(labels).long()
+        if self.pixels.dtype != torch.uint8 or self.pixels.ndim != 4:
+            raise ValueError(
+                f"pixels must be uint8 (N, H, W, C), not {self.pixels.dtype} "
+                f"{tuple(self.pixels.shape)}"
+            )
+        if self.labels.shape != self.pixels.shape[:1]:
+            raise ValueError(f"{len(self.pixels)} images have {self.labels.numel()} labels")
+        _, height, width, channels = self.pixels.shape
+        self.shape = (height, width, channels)
+
+    def subset(self, indices: Tensor) -> "TensorImages":
+        return TensorImages(self.pixels.index_select(0, indices), self.labels[indices])
+
+    def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+        if self.pixels.is_cpu and device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(device)
+            if self.pixels.nbytes < DEVICE_MEMORY_SHARE * free:
+                self.pixels = self.pixels.to(device)
+        for indices in chunks:
+            yield send(self.pixels.index_select(0, send(indices, self.pixels.device)), device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy a tensor to a device without waiting for the work that is queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def stratified_split(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ImageSet]:
+    """Return the images that stay, and `fraction` of every class held out.
+
+    A class with two or more images has some on both sides.
+    """
+    shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(images)))
+    by_class = shuffled[images.labels[shuffled].argsort(stable=True)]
+    held = torch.zeros(len(images), dtype=torch.bool)
+    for members in by_class.split(images.labels.bincount().tolist()):
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return images.subset((~held).nonzero()[:, 0]), images.subset(held.nonzero()[:, 0])
