@@ -1,0 +1,6 @@
+"""Lightning callbacks: the two-phase schedule, and the record of what pooling learns."""
+
+from rankpool.callbacks.finetune import PretrainThenFinetune
+from rankpool.callbacks.trajectories import WeightTrajectories
+
+__all__ = ["PretrainThenFinetune", "WeightTrajectories"]

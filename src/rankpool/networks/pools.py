@@ -1,0 +1,67 @@
+"""The pooling that a run has chosen, as layers for a network."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from rankpool.errors import InputError
+from rankpool.pooling import accepts_option, create_pool, is_global
+from rankpool.seeding import derive_seed
+
+
+@dataclass
+class PoolFactory:
+    """Makes a network's pooling layers.
+
+    A global method as `name` replaces only the network's last pool, and the network keeps its
+    usual downsampling before that.
+
+    Attributes:
+        global_name: The pool at the end of a network that has one. By default `global_awp`
+            goes with `awp`, and `global_avg` with everything else.
+    """
+
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    global_name: str | None = None
+    global_options: dict[str, Any] = field(default_factory=dict)
+    seed: int = 0
+    made: int = field(default=0, init=False)
+
+    def __post_init__(self) -> None:
+        if is_global(self.name):
+            if self.global_name not in (None, self.name):
+                raise InputError(f"pool={self.name} contradicts global_pool={self.global_name}")
+            self.global_name, self.global_options = self.name, self.options | self.global_options
+        elif self.global_name is not None and not is_global(self.global_name):
+            raise InputError(f"global_pool must be a global method, not {self.global_name!r}")
+
+    def window_name(self, usual: str) -> str:
+        """The method that downsamples, in a network that is usually built with `usual`."""
+        return usual if is_global(self.name) else self.name
+
+    def halving(self, channels: int) -> nn.Module:
+        """A 2x2, stride-2 pool."""
+        options = {} if is_global(self.name) else self.options
+        return self._create(self.window_name("max"), channels, options)
+
+    def final(self, channels: int, size: tuple[int, int]) -> nn.Module:
+        """A global pool, for a map of this size."""
+        name, options = self.global_name, self.global_options
+        if name is None and self.name == "awp":
+            # Freezing or sharing is meant for every AWP layer; a start fits one size only.
+            inherited = {key: value for key, value in self.options.items() if key != "init"}
+            name, options = "global_awp", inherited | options
+        name = name or "global_avg"
+        if accepts_option(name, "size"):
+            options = {"size": size} | options
+        return self._create(name, channels, options)
+
+    def _create(self, name: str, channels: int, options: dict[str, Any]) -> nn.Module:
+        self.made += 1
+        # A stream of its own, so that the other layers start the same whatever the pooling.
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derive_seed(self.seed, "pool", self.made))
+            return create_pool(name, channels=channels, **options)
