@@ -1,0 +1,1 @@
+"""One module for each `rankpool` command, imported only when the command runs."""

@@ -1,0 +1,1 @@
+"""The run folder: configuring, writing, resuming and using a run."""

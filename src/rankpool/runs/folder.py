@@ -1,0 +1,89 @@
+"""Where a run keeps its files."""
+
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from rankpool.errors import InputError
+from rankpool.files import write_text
+
+RESULT_FORMAT = 1
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def new(cls, run_dir: str | None, experiment: str) -> "RunFolder":
+        if run_dir:
+            return cls(Path(run_dir).expanduser())
+        return cls(Path("runs", experiment, f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+
+    @classmethod
+    def existing(cls, path: str | Path) -> "RunFolder":
+        folder = cls(Path(path).expanduser())
+        if not folder.config.is_file():
+            raise InputError(f"{folder.path} is not a run folder: it has no config.yaml")
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.ckpt"
+
+    def read_result(self) -> dict[str, Any]:
+        result = json.loads(self.result.read_text(encoding="utf-8"))
+        if result["format"] > RESULT_FORMAT:
+            raise InputError(
+                f"{self.result} has format {result['format']}; "
+                f"this rankpool reads up to {RESULT_FORMAT}"
+            )
+        return result
+
+    def wandb_id(self, preferred: str | None = None) -> str:
+        """The W&B run's id, chosen on first use so that a resumed run continues under it."""
+        path = self.path / "wandb" / "run_id"
+        if not path.exists():
+            write_text(path, preferred or secrets.token_hex(4))
+        return path.read_text()
+
+    @contextmanager
+    def claimed(self, resuming: bool) -> Iterator[None]:
+        """Hold the folder against other processes. A new run needs it empty."""
+        if not resuming:
+            self._require_empty()
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"{self.path} is in use by a run that is still going") from None
+        with lock:
+            if not resuming:
+                self._require_empty()  # another run may have come and gone meanwhile
+            for leftover in self.path.glob("**/.*.partial"):
+                leftover.unlink()
+            yield
+
+    def _require_empty(self) -> None:
+        if self.path.is_file():
+            raise InputError(f"The run folder {self.path} is a file. Choose another --run_dir.")
+        if any(not item.name.startswith(".") for item in self.path.glob("*")):
+            resume = f", or continue it with --resume {self.path}" if self.config.exists() else ""
+            raise InputError(
+                f"The run folder {self.path} is already in use. Choose another --run_dir{resume}."
+            )
