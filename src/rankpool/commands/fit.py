@@ -5,9 +5,11 @@ import sys
 
 from rankpool.commands.summary import print_rows, result_rows
 from rankpool.runs.fit import Interrupted, fit
+from rankpool.runs.tuning import tune_process
 
 
 def main(args: list[str]) -> None:
+    tune_process()
     try:
         run = fit(args)
     except Interrupted as stop:
