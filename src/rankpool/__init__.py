@@ -14,10 +14,15 @@ if TYPE_CHECKING:
         AWPool2d,
         AWPool3d,
         GlobalAWPool2d,
+        ImportancePool2d,
         create_pool,
+        importance_pool2d,
+        learned_values,
         list_pools,
+        named_pools,
         parameter_groups,
         register_pool,
+        share_weights,
         swap_pooling,
     )
     from rankpool.runs.loading import load_run
@@ -28,12 +33,17 @@ __all__ = [
     "AWPool2d",
     "AWPool3d",
     "GlobalAWPool2d",
+    "ImportancePool2d",
     "create_pool",
     "functional",
+    "importance_pool2d",
+    "learned_values",
     "list_pools",
     "load_run",
+    "named_pools",
     "parameter_groups",
     "register_pool",
+    "share_weights",
     "swap_pooling",
 ]
 

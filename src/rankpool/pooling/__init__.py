@@ -1,6 +1,7 @@
 """Pooling layers, their registry, and swapping them into a model."""
 
-from rankpool.pooling import standard
+# Importing a family registers its methods.
+from rankpool.pooling import adaptive, blends, blur, ranked, sampling, standard  # noqa: F401
 from rankpool.pooling.awp import (
     AWPool,
     AWPool1d,
@@ -9,6 +10,7 @@ from rankpool.pooling.awp import (
     GlobalAWPool2d,
     share_weights,
 )
+from rankpool.pooling.importance import ImportancePool2d, importance_pool2d
 from rankpool.pooling.learned import learned_values, named_pools, parameter_groups
 from rankpool.pooling.plugins import load_plugins
 from rankpool.pooling.registry import (
@@ -26,8 +28,10 @@ __all__ = [
     "AWPool2d",
     "AWPool3d",
     "GlobalAWPool2d",
+    "ImportancePool2d",
     "accepts_option",
     "create_pool",
+    "importance_pool2d",
     "is_global",
     "learned_values",
     "list_pools",
@@ -36,6 +40,5 @@ __all__ = [
     "parameter_groups",
     "register_pool",
     "share_weights",
-    "standard",
     "swap_pooling",
 ]

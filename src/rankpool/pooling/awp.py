@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
-from rankpool.functional import global_rank_pool2d
 from rankpool.ops import rank_pool
-from rankpool.ops.geometry import Size, Window, make_window
-from rankpool.pooling.base import Pool, WindowPool, at_least_float32
+from rankpool.ops.geometry import Size, Window, check_input, whole_map
+from rankpool.pooling.base import Pool, WindowPool, at_least_float32, map_size
 from rankpool.pooling.checks import check_choice, check_count, check_flag
+from rankpool.pooling.maxima import blend_weights
 from rankpool.pooling.registry import register_pool
 
 Init = str | Sequence[float] | Sequence[Sequence[float]] | Tensor
@@ -60,15 +60,12 @@ class AWPool(Pool):
     def learned_values(self) -> dict[str, Tensor]:
         return {"weights": self.weights}
 
-    def _applied_weights(self) -> Tensor:
+    def _pool(self, x: Tensor, window: Window) -> Tensor:
         weights = self.weights
-        if not self.pretraining:
-            return weights
-        ranks = weights.shape[-1]
-        zeros = 0 * weights  # keeps the logits in the graph, as DDP requires
-        if self.replaces == "avg":
-            return zeros + 1 / ranks
-        return zeros + (torch.arange(ranks, device=weights.device) == 0)
+        if self.pretraining:
+            zero = 0 * weights.sum()  # keeps the logits in the graph, as DDP requires
+            weights = blend_weights(float(self.replaces == "max"), x, window) + zero
+        return rank_pool(x, weights, window)
 
     def extra_repr(self) -> str:
         channels = f", channels={len(self.logits)}" if self.logits.ndim == 2 else ""
@@ -91,7 +88,7 @@ class _WindowAWPool(AWPool, WindowPool):
 
     def forward(self, x: Tensor, window: Window | None = None) -> Tensor:
         """Pool `x`, in `window` if the geometry depends on the input, else in the layer's own."""
-        return rank_pool(x, self._applied_weights(), self.window if window is None else window)
+        return self._pool(x, self.window if window is None else window)
 
 
 class AWPool1d(_WindowAWPool):
@@ -137,14 +134,12 @@ class GlobalAWPool2d(AWPool):
         self, size: Size = (7, 7), init: Init = "avg", channels: int | None = None
     ) -> None:
         super().__init__()
-        try:
-            self.size = make_window(2, size).kernel_size
-        except InputError:
-            raise InputError(f"size must be one or two positive integers, not {size!r}.") from None
+        self.size = map_size("size", size)
         self._create_logits(math.prod(self.size), init, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        return global_rank_pool2d(x, self._applied_weights())
+        check_input(x, 2)
+        return self._pool(x, whole_map(x.shape[-2:]))
 
     def extra_repr(self) -> str:
         return f"size={self.size}{super().extra_repr()}"

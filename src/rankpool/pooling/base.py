@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
-from rankpool.ops.geometry import Size, make_window
+from rankpool.ops.geometry import Size, check_input, dense, is_channels_last, make_window
 from rankpool.pooling.checks import check_choice, check_count
 
 Sharing = Literal["layer", "channel"]
@@ -62,6 +62,42 @@ class WindowPool(Pool):
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in self.window._asdict().items())
+
+
+class Pool2d(WindowPool):
+    """A 2d layer whose `pool` method need handle only a batch in float32 or wider.
+
+    The result gets the input's dtype and memory format.
+    """
+
+    def pool(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_input(x, 2)
+        if not x.is_floating_point():
+            raise InputError(f"{type(self).__name__} takes floating-point input, not {x.dtype}.")
+        if x.ndim == 3:
+            return self.forward(x.unsqueeze(0)).squeeze(0)
+        return dense(self.pool(at_least_float32(x)).to(x.dtype), is_channels_last(x))
+
+    def draw_per_window(self, x: Tensor) -> Tensor:
+        """Uniform draws from [0, 1), with the output's shape and the memory format of `x`."""
+        shape = (*x.shape[:2], *self.window.output_size(x.shape[2:]))
+        layout = torch.channels_last if is_channels_last(x) else torch.contiguous_format
+        return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout).uniform_()
+
+    def refuse_dilation(self, name: str) -> None:
+        if self.dilation != (1, 1):
+            raise InputError(f"The pooling method {name!r} cannot do dilation={self.dilation}.")
+
+
+def map_size(what: str, size: Size) -> tuple[int, ...]:
+    """An option that gives a map's side, or its height and width, as the latter."""
+    try:
+        return make_window(2, size).kernel_size
+    except InputError:
+        raise InputError(f"{what} must be one or two positive integers, not {size!r}.") from None
 
 
 def at_least_float32(x: Tensor) -> Tensor:

@@ -54,7 +54,13 @@ class StridedConv2d(WindowPool):
     trains_with_network = True
 
     def __init__(
-        self, kernel_size: Size = 2, *, channels: int, bias: bool = True, **window: Any
+        self,
+        kernel_size: Size = 2,
+        *,
+        channels: int,
+        depthwise: bool = False,
+        bias: bool = True,
+        **window: Any,
     ) -> None:
         super().__init__(kernel_size, **window)
         channels = check_count("channels", channels)
@@ -72,6 +78,7 @@ class StridedConv2d(WindowPool):
             stride,
             (top, left),
             dilation,
+            groups=channels if check_flag("depthwise", depthwise) else 1,
             bias=check_flag("bias", bias),
         )
 

@@ -23,6 +23,9 @@ from rankpool.pooling.sites import (
 
 Selection = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
+# Stretched over a larger map, the top weight covers several ranks and is no longer a maximum.
+_GLOBAL_MAX_SIZE = (56, 56)
+
 
 def swap_pooling(
     model: nn.Module,
@@ -45,7 +48,7 @@ def swap_pooling(
         strided_convs: Also turn each strided 2d convolution into a dense one and a pool.
         example_input: An input, or a tuple of arguments, to run the model on once. Methods with
             parameters per channel need it if the model does not run on a blank image. It also
-            gives global AWP one weight per cell of the real map, in place of 49.
+            gives global AWP one weight per cell of the real map.
         **options: The method's options, as for `create_pool`.
 
     Returns:
@@ -162,6 +165,8 @@ def _build(
             name = "global_awp"
             if shapes:
                 options.setdefault("size", _map_size(shapes[0], site.channel_axis))
+            elif site.kind == "max":
+                options.setdefault("size", _GLOBAL_MAX_SIZE)
 
     pool: nn.Module
     if site.window is None:
