@@ -25,6 +25,11 @@ class DataSpec:
     def channels(self) -> int:
         return len(self.mean)
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one input to the network."""
+        return self.channels, self.height, self.width
+
     def normalize(self, pixels: Tensor) -> Tensor:
         """Turn bytes (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
         images = pixels.float().contiguous()

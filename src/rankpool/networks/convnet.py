@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
-from rankpool.networks.registry import Blueprint, register_network
+from rankpool.networks.blueprint import Blueprint
+from rankpool.networks.registry import register_network
 
 
 class FlattenPixels(nn.Module):

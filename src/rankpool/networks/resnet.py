@@ -5,8 +5,9 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
+from rankpool.networks.blueprint import Blueprint
 from rankpool.networks.pools import PoolFactory
-from rankpool.networks.registry import Blueprint, register_network
+from rankpool.networks.registry import register_network
 
 
 class Block(nn.Module):

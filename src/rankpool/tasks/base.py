@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rankpool.data import DataSpec, ImageData
 from rankpool.errors import DivergedError, InputError, require_at_least
-from rankpool.networks import Blueprint, PoolFactory, create_network
+from rankpool.networks import configured_network
 from rankpool.pooling import AWPool
 from rankpool.seeding import derive_seed
 from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec
@@ -27,9 +27,10 @@ class Task(LightningModule):
     """Base class of the tasks. The network is built once the data is known.
 
     Args:
-        network: `convnet`, `lenet`, `resnet18`, `conv4`, or a name given to `register_network`.
-        network_options: Keywords for the network.
-        pool: A name from `rankpool pools`.
+        network: `convnet`, `lenet`, `resnet18`, `conv4`, a name given to `register_network`,
+            `timm/NAME`, `torchvision/NAME`, or a class such as `my_module.MyNet`.
+        network_options: Keywords for the network, such as `pretrained` for timm and torchvision.
+        pool: A name from `rankpool pools`, or `original` for the network's usual pooling.
         pool_options: Keywords for the pooling, such as `init`, `sharing` and `frozen` for AWP.
         global_pool: The global method that ends the network. A ResNet's default is `global_awp`
             with `awp`, and otherwise `global_avg`.
@@ -115,16 +116,7 @@ class Task(LightningModule):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def create_network(self, outputs: int | None, restoring: bool) -> nn.Module:
-        settings, spec = self.hparams, self.spec
-        pools = PoolFactory(
-            settings["pool"],
-            settings["pool_options"] or {},
-            settings["global_pool"],
-            settings["global_pool_options"] or {},
-            self.seed,
-        )
-        blueprint = Blueprint(spec.channels, (spec.height, spec.width), outputs, pools, restoring)
-        return create_network(settings["network"], blueprint, **settings["network_options"] or {})
+        return configured_network(self.hparams, self.spec.shape, outputs, self.seed, restoring)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["rankpool"] = {

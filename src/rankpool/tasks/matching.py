@@ -8,7 +8,7 @@ from torch import Tensor
 from rankpool.data import Episodes
 from rankpool.data.few_shot import EpisodeData
 from rankpool.errors import require_at_least
-from rankpool.networks.matching_head import FullContext, MatchingHead
+from rankpool.networks.matching_head import configured_head
 from rankpool.tasks.base import Task
 from rankpool.tasks.scores import EpisodeInterval
 
@@ -42,17 +42,7 @@ class MatchingNetwork(Task):
 
     def create_modules(self, restoring: bool) -> None:
         self.network = self.create_network(None, restoring)
-        context = None
-        if self.hparams["full_context"]:
-            context = FullContext(self._embedding_size(), self.hparams["context_steps"])
-        self.head = MatchingHead(self.hparams["cosine_scale"], context)
-
-    @torch.no_grad()
-    def _embedding_size(self) -> int:
-        blank = torch.zeros(1, self.spec.channels, self.spec.height, self.spec.width)
-        size = self.network.eval()(blank).shape[1]
-        self.network.train()
-        return size
+        self.head = configured_head(self.hparams, self.network, self.spec.shape)
 
     def embed(self, images: Tensor) -> Tensor:
         if self.training:
