@@ -87,14 +87,17 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def stratified_split(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ImageSet]:
-    """Return the images that stay, and `fraction` of every class held out.
-
-    A class with two or more images has some on both sides.
-    """
-    shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(images)))
-    by_class = shuffled[images.labels[shuffled].argsort(stable=True)]
-    held = torch.zeros(len(images), dtype=torch.bool)
-    for members in by_class.split(images.labels.bincount().tolist()):
+def stratified_choice(labels: Tensor, fraction: float, seed: int) -> Tensor:
+    """Mark `fraction` of every class. A class with two or more members has some on both sides."""
+    shuffled = torch.from_numpy(np.random.default_rng(seed).permutation(len(labels)))
+    by_class = shuffled[labels[shuffled].argsort(stable=True)]
+    held = torch.zeros(len(labels), dtype=torch.bool)
+    for members in by_class.split(labels.bincount().tolist()):
         held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return held
+
+
+def stratified_split(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ImageSet]:
+    """Return the images that stay, and `fraction` of every class held out."""
+    held = stratified_choice(images.labels, fraction, seed)
     return images.subset((~held).nonzero()[:, 0]), images.subset(held.nonzero()[:, 0])

@@ -45,7 +45,9 @@ def evaluate_run(
             raise InputError("Give a run folder with --run, or --config and --ckpt_path.")
         experiment.assemble()
         model, data = experiment.model, experiment.datamodule
-        model.restore(read_checkpoint(source))
+        saved = read_checkpoint(source)
+        model.restore(saved)
+        data.load_state_dict(saved.get(type(data).__qualname__, {}))  # as Lightning stores it
         data.adopt(model.spec)
         model.build_for(data)
         trainer = experiment.create_trainer(logger=False, enable_checkpointing=False)

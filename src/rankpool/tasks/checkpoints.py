@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rankpool.data import DataSpec
+from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
 
 FORMAT = 1

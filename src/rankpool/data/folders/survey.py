@@ -1,0 +1,74 @@
+"""One pass over a folder's files, kept until they change."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import rich.progress
+import torch
+from rich.console import Console
+
+from rankpool.data.cache import Arrays, cached
+from rankpool.data.decode import upright_size
+from rankpool.data.folders.reading import PIECE, decode_files
+
+# Raise this when decoding changes, so that old cache entries are not used.
+DECODING = 1
+# The default size: small enough to train on a CPU, large enough for four halvings.
+LONGEST_SIDE, SHORTEST_SIDE = 64, 16
+SIZE_SAMPLE = 128
+
+
+def default_size(paths: Sequence[str]) -> tuple[int, int]:
+    """The images' median height and width, scaled down in proportion if they are large."""
+    sizes = []
+    for path in paths[:: max(1, len(paths) // SIZE_SAMPLE)]:
+        with suppress(ValueError):  # `survey` reports it
+            sizes.append(upright_size(path))
+    sides = [statistics.median_low(side) for side in zip(*sizes or [(1, 1)], strict=True)]
+    scale = min(1.0, LONGEST_SIDE / max(sides))
+    height, width = (max(SHORTEST_SIDE, round(side * scale)) for side in sides)
+    return height, width
+
+
+def survey(
+    root: Path, paths: Sequence[str], size: tuple[int, int], keep: bool, workers: int | None
+) -> Arrays:
+    """Decode every file once.
+
+    Returns:
+        `digests` (N,); `unreadable` and `reasons`, for the files that failed; `channels`, which
+        is 1 if no image has any colour; and, with `keep`, `pixels` (N, H, W, channels).
+    """
+    key = f"folder {DECODING} {root} {size} {keep}"
+    return cached(key, map(Path, paths), lambda: _survey(paths, size, keep, workers))
+
+
+def _survey(paths: Sequence[str], size: tuple[int, int], keep: bool, workers: int | None) -> Arrays:
+    pixels = np.empty((len(paths) if keep else 0, *size, 3), np.uint8)
+    digests, errors, colour = np.empty(len(paths), np.int64), [], False
+    chunks, console = torch.arange(len(paths)).split(PIECE), Console(stderr=True)
+    decoded = rich.progress.track(
+        decode_files(paths, chunks, (*size, 3), workers),
+        f"Reading {len(paths):,} images",
+        total=len(chunks),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    for index, part in enumerate(decoded):
+        place = slice(index * PIECE, (index + 1) * PIECE)
+        digests[place] = part.digests
+        errors += part.errors
+        colour = colour or bool((part.pixels != part.pixels[..., :1]).any())
+        if keep:
+            pixels[place] = part.pixels
+    arrays = {
+        "digests": digests,
+        "unreadable": np.flatnonzero(list(map(bool, errors))),
+        "reasons": np.array([error for error in errors if error], dtype=str),
+        "channels": np.array(3 if colour else 1),
+    }
+    return arrays | ({"pixels": pixels if colour else pixels[..., :1].copy()} if keep else {})
