@@ -31,7 +31,9 @@ def test_other_dimensions(layer, reference, shape):
 
 def test_starts():
     assert_close(AWPool2d(2, init="max").weights, torch.tensor([0.98] + [0.02 / 3] * 3))
-    assert AWPool2d(3, init="max").weights[0].item() == pytest.approx(0.98)
+    stem = AWPool2d(3, init="max").weights
+    assert stem[0].item() == pytest.approx(0.98)
+    assert 0 < stem[4:].sum() < 0.003
     assert AWPool2d(1, init="max").weights.tolist() == [1]
     assert AWPool2d(2, init="exact_max").double().weights.tolist() == [1, 0, 0, 0]
     assert AWPool2d(2, init=[0.5, 0, 0.5, 0]).weights.tolist() == [0.5, 0, 0.5, 0]

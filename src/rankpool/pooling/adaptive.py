@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size
 from rankpool.pooling.base import Pool2d, Sharing, map_size, parameter_shape, per_channel
-from rankpool.pooling.cells import Cells
+from rankpool.pooling.cells import Cells, run
 from rankpool.pooling.checks import check_count, check_flag, check_number
 from rankpool.pooling.constraints import Constrained, clip
 from rankpool.pooling.registry import register_pool
@@ -103,14 +103,11 @@ class AdaPool2d(Constrained, Pool2d):
         cells = Cells(x, self.window)
         values = cells.split(x)
         mean = cells.mean(values)
-        # 2 |x m| / (x^2 + m^2) in terms of x / m, so that nothing large is squared. A mean too
-        # small to invert counts as 0, like no value.
-        inverse = 1 / mean.masked_fill(mean.abs() < 1e-15, math.inf)
-        ratios = [value * inverse for value in values]
-        half = x.new_full((), 0.5)
-        likeness = [ratio.abs() / torch.addcmul(half, ratio, ratio, value=0.5) for ratio in ratios]
-        soft = softmax_sum_of_cells(cells, values, values).value
+        # A mean too small to invert counts as 0, which no value is like.
+        inverse = 1 / torch.where(mean.abs() < 1e-15, math.inf, mean)
+        likeness = [run(_Likeness, value, inverse) for value in values]
         alike = softmax_sum_of_cells(cells, values, likeness).value
+        soft = softmax_sum_of_cells(cells, values, values).value
         return torch.lerp(soft, alike, clip(self.beta, 0, 1).to(x.dtype))
 
     def project(self) -> None:
@@ -118,6 +115,36 @@ class AdaPool2d(Constrained, Pool2d):
 
     def learned_values(self) -> dict[str, Tensor]:
         return {"beta": clip(self.beta, 0, 1).mean()}
+
+
+class _Likeness(torch.autograd.Function):
+    """2 |x m| / (x^2 + m^2), from x and 1 / m so that nothing large is squared.
+
+    Autograd would keep three more maps for the backward pass.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, inverse: Tensor) -> Tensor:
+        ratio = x * inverse
+        return ratio.abs().div_(_half_one_plus_square(ratio))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, inverse = ctx.saved_tensors
+        ratio = x * inverse
+        height = _half_one_plus_square(ratio).reciprocal_()
+        grad_ratio = (height - 1).mul_(height).mul_(ratio.sign()).mul_(grad)
+        return grad_ratio * inverse, grad_ratio * x
+
+
+def _half_one_plus_square(x: Tensor) -> Tensor:
+    return torch.addcmul(x.new_full((), 0.5), x, x, value=0.5)
 
 
 @register_pool("lp", source="Gulcehre et al. 2014")

@@ -205,7 +205,11 @@ def _initial_logits(init: Init, shape: torch.Size) -> Tensor:
         if init == "avg" or ranks == 1:
             return torch.zeros(shape)
         top = NEAR_MAX if init == "max" else 1.0
-        init = [top] + [(1 - top) / (ranks - 1)] * (ranks - 1)
+        # Equal shares for the next three ranks and ever less beyond, so that a large window stays
+        # as near its maximum as a 2x2 one.
+        rest = [1 / max(rank - 2, 1) ** 2 for rank in range(1, ranks)]
+        unit = (1 - top) / sum(rest)
+        init = [top] + [unit * share for share in rest]
     weights = _as_weights(init)
     if weights.shape not in (shape, shape[-1:]):
         raise InputError(

@@ -124,10 +124,12 @@ class EntropyPool2d(ImportancePool2d):
         maps = x.detach().flatten(2)
         low, high = maps.amin(2, keepdim=True), maps.amax(2, keepdim=True)
         extent = (high - low).clamp(min=torch.finfo(x.dtype).tiny)
-        bins = (maps - low).mul_(self.bins).div_(extent).long().clamp_(0, self.bins - 1)
+        places = (maps - low).mul_(self.bins).div_(extent)
+        bins = places.long().clamp_(0, self.bins - 1)
         counts = bins.new_zeros(*maps.shape[:2], self.bins)
         counts.scatter_add_(2, bins, bins.new_ones(()).expand_as(bins))
-        return counts.to(x.dtype).log().gather(2, bins).view_as(x)
+        # Written over `places`, which has the memory format of x.
+        return places.copy_(counts.to(x.dtype).log().gather(2, bins)).view_as(x)
 
     def pool(self, x: Tensor) -> Tensor:
         if not self.hard:

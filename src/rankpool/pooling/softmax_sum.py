@@ -10,6 +10,8 @@ from torch import Tensor
 
 from rankpool.pooling.cells import Cells, Index, run
 
+Gradients = Sequence[Tensor | None]
+
 
 class SoftmaxSum(NamedTuple):
     """The result for each window, with log sum F = shift + log(scale)."""
@@ -47,20 +49,24 @@ def _forward(values: Sequence[Tensor], logits: Sequence[Tensor]) -> tuple[Tensor
 
 
 def _backward(
-    values: Sequence[Tensor],
-    logits: Sequence[Tensor],
-    result: SoftmaxSum,
-    grads: SoftmaxSum,
-    needs_logits: bool,
-) -> Iterator[tuple[Tensor, Tensor | None]]:
+    values: Sequence[Tensor], logits: Sequence[Tensor], result: SoftmaxSum, grads: Gradients
+) -> Iterator[tuple[Tensor, Tensor]]:
     """The gradients of each cell's value and logit. Weights are recomputed, not kept."""
-    share = grads.value / result.scale
+    grad_value, grad_scale, _ = grads
+    share = torch.zeros_like(result.scale) if grad_value is None else grad_value / result.scale
     for value, logit in zip(values, logits, strict=True):
         weight = (logit - result.shift).exp_()
-        grad_logit = None
-        if needs_logits:
-            grad_logit = torch.addcmul(grads.scale, share, value - result.value).mul_(weight)
-        yield weight * share, grad_logit
+        direct = weight * share
+        through_logit = (value - result.value).mul_(direct)
+        if grad_scale is not None:
+            through_logit.addcmul_(weight, grad_scale)
+        yield direct, through_logit
+
+
+def _save(ctx: Any, tensors: Sequence[Tensor], output: Sequence[Tensor]) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(SoftmaxSum(*output).shift)
+    ctx.save_for_backward(*tensors, *output)
 
 
 class _OfMaps(torch.autograd.Function):
@@ -73,23 +79,18 @@ class _OfMaps(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.indices = inputs[0]
-        ctx.mark_non_differentiable(output[2])
-        ctx.save_for_backward(*inputs[1:], *output)
+        _save(ctx, inputs[1:], output)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, logits, *result = ctx.saved_tensors
-        needs_logits = ctx.needs_input_grad[2]
-        maps = torch.zeros_like(x), torch.zeros_like(logits) if needs_logits else None
-        value_cells, logit_cells = ([whole[i] for i in ctx.indices] for whole in (x, logits))
-        per_cell = _backward(
-            value_cells, logit_cells, SoftmaxSum(*result), SoftmaxSum(*grads), needs_logits
-        )
-        for index, pair in zip(ctx.indices, per_cell, strict=True):
-            for whole, grad in zip(maps, pair, strict=True):
-                if whole is not None and grad is not None:
-                    whole[index].add_(grad)
-        return None, *maps
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        *maps, value, scale, shift = ctx.saved_tensors
+        values, logits = ([whole[index] for index in ctx.indices] for whole in maps)
+        pairs = _backward(values, logits, SoftmaxSum(value, scale, shift), grads)
+        sums = {i: torch.zeros_like(maps[i]) for i in (0, 1) if ctx.needs_input_grad[i + 1]}
+        for index, pair in zip(ctx.indices, pairs, strict=True):
+            for i, whole in sums.items():
+                whole[index].add_(pair[i])
+        return None, sums.get(0), sums.get(1)
 
 
 class _OfCells(torch.autograd.Function):
@@ -101,14 +102,12 @@ class _OfCells(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.mark_non_differentiable(output[2])
-        ctx.save_for_backward(*inputs, *output)
+        _save(ctx, inputs, output)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor, ...]:
         *cells, value, scale, shift = ctx.saved_tensors
-        result = SoftmaxSum(value, scale, shift)
-        pairs = list(_backward(*_halves(cells), result, SoftmaxSum(*grads), needs_logits=True))
+        pairs = list(_backward(*_halves(cells), SoftmaxSum(value, scale, shift), grads))
         return *(pair[0] for pair in pairs), *(pair[1] for pair in pairs)
 
 
