@@ -18,7 +18,8 @@ from rankpool.data import ImageData
 from rankpool.errors import InputError
 from rankpool.pooling import load_plugins
 from rankpool.runs.checkpoint_io import SafeCheckpointIO
-from rankpool.runs.config_files import explain, named_plugins, with_config_files
+from rankpool.runs.config_errors import explain
+from rankpool.runs.config_files import named_plugins, with_config_files
 from rankpool.runs.sync_norm import CPUSyncBatchNorm
 from rankpool.runs.tracking import Tracking
 from rankpool.tasks import Task
