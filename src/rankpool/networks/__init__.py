@@ -9,6 +9,7 @@ from rankpool.networks.registry import (
     create_network,
     list_networks,
     register_network,
+    use_channels_last,
 )
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "list_networks",
     "register_network",
     "resnet",
+    "use_channels_last",
 ]

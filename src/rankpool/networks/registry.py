@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from rankpool.errors import InputError
@@ -82,3 +83,10 @@ def configured_network(
     )
     blueprint = Blueprint(shape[0], shape[1:], outputs, pools, restoring)
     return create_network(settings["network"], blueprint, **settings["network_options"] or {})
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Lay the convolutions' weights out as the batches are."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

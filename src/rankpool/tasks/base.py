@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rankpool.data import DataSpec, ImageData
 from rankpool.errors import DivergedError, InputError, require_at_least
-from rankpool.networks import configured_network
+from rankpool.networks import configured_network, use_channels_last
 from rankpool.pooling import AWPool
 from rankpool.seeding import derive_seed
 from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec
@@ -111,9 +111,7 @@ class Task(LightningModule):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
             self.create_modules(restoring)
-        for module in self.modules():
-            if isinstance(module, nn.Conv2d):
-                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        use_channels_last(self)
 
     def create_network(self, outputs: int | None, restoring: bool) -> nn.Module:
         return configured_network(self.hparams, self.spec.shape, outputs, self.seed, restoring)
