@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from rankpool.data import ImageData
+from rankpool.runs.config_files import DEFAULT_CLASSES
 from rankpool.tasks import Task
 
 _BASES: dict[str, type] = {
@@ -73,13 +74,12 @@ def explain(error: argparse.ArgumentError, parser: ArgumentParser) -> str:
 
 
 def _unknown_setting(wrong: str, parser: ArgumentParser, chosen: dict[str, str]) -> str:
-    defaults = parser.get_defaults()
-    known = [key for key in defaults.keys(branches=True) if "init_args" not in key]
-    usual = {key: defaults[key]["class_path"] for key in ("model", "data", "optimizer")}
-    for section, class_path in (usual | chosen).items():
+    known = list(parser.get_defaults().keys(branches=True))
+    for section, class_path in (DEFAULT_CLASSES | chosen).items():
+        known += [f"{section}.class_path", f"{section}.init_args"]
         known += _arguments(section, pkgutil.resolve_name(class_path))
     section, _, name = wrong.rpartition(".")
-    if section in chosen and section in ("model", "data", "optimizer"):
+    if section in chosen and section in DEFAULT_CLASSES:
         owners = [
             kind for kind in _subclasses(_BASES[section]) if wrong in _arguments(section, kind)
         ]

@@ -11,6 +11,13 @@ from rankpool.networks.external import own_module
 from rankpool.runs.shipped import find_config
 from rankpool.runs.yaml_files import as_yaml, read_yaml
 
+# Given as the first config. As the parser's defaults, they would hand their own default arguments
+# to any class that replaces them: Adam's weight decay of 0 to AdamW, for one.
+DEFAULT_CLASSES = {
+    "model": "rankpool.tasks.Classifier",
+    "data": "rankpool.data.Digits",
+    "optimizer": "torch.optim.Adam",
+}
 _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 _SECTIONS = ("model", "data", "trainer", "optimizer", "finetune", "wandb")
 # jsonargparse would let a later file replace each of these whole.
@@ -124,7 +131,11 @@ def with_config_files(args: Sequence[str]) -> list[str]:
     arguments = _Arguments(args)
     arguments.merge_options()
     plugins = {"plugins": arguments.plugins()}
-    configs = [{"name": arguments.paths[0].stem}, *(c | plugins for c in arguments.configs)]
+    defaults = {key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()}
+    configs = [
+        {"name": arguments.paths[0].stem, **defaults},
+        *(c | plugins for c in arguments.configs),
+    ]
     return [*(f"--config={as_yaml(config)}" for config in configs), *arguments.flags]
 
 

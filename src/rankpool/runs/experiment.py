@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rankpool.callbacks import PretrainThenFinetune
 from rankpool.callbacks.progress import EpochProgress
@@ -73,18 +74,14 @@ class Experiment(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
-        for key, base, default in [
-            ("model", Task, "rankpool.tasks.Classifier"),
-            ("data", ImageData, "rankpool.data.Digits"),
-        ]:
-            parser.add_subclass_arguments(base, key, default={"class_path": default})
+        parser.add_subclass_arguments(Task, "model")  # defaults: config_files.DEFAULT_CLASSES
+        parser.add_subclass_arguments(ImageData, "data")
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_optimizer_args()
         parser.add_lr_scheduler_args()
         for key in ("optimizer", "lr_scheduler"):
             parser.link_arguments(key, f"model.init_args.{key}", compute_fn=_as_plain_data)
-        parser.set_defaults(optimizer={"class_path": "torch.optim.Adam"})
         parser.add_class_arguments(PretrainThenFinetune, "finetune")
         parser.add_class_arguments(Tracking, "wandb")
 
@@ -148,7 +145,7 @@ class Experiment(LightningCLI):
             options["plugins"].append(CPUSyncBatchNorm())
         try:
             return Trainer(**options)
-        except ValueError as error:
+        except (ValueError, MisconfigurationException) as error:
             raise InputError(f"Cannot build the trainer: {error}") from error
 
 

@@ -1,0 +1,136 @@
+import sys
+
+import pytest
+
+from rankpool.errors import InputError
+from rankpool.runs.experiment import Experiment
+from rankpool.runs.resume import flatten
+
+TYPED = """\
+name: 2026-01-31
+model.pool: avg
+model:
+  network_options: {dropout: 1e-1}
+data: {class_path: Omniglot, n_way: 010, root: ~/café}
+optimizer:
+  lr: 1E-3
+trainer:
+  callbacks: [{class_path: EarlyStopping, monitor: val/loss}]
+wandb:
+#  project: mine
+"""
+
+
+@pytest.fixture
+def settings(tmp_path):
+    def parse(*texts, flags=(), encoding="utf-8"):
+        paths = [tmp_path / f"config{index}.yaml" for index in range(len(texts))]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_bytes(text.encode(encoding))
+        return flatten(Experiment([*(f"--config={path}" for path in paths), *flags]).settings())
+
+    return parse
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
+)
+def test_a_config_as_people_type_it(settings, encoding, line_end, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    found = settings(TYPED.replace("\n", line_end), encoding=encoding)
+    expected = {
+        "name": "2026-01-31",
+        "model.pool": "avg",
+        "model.network_options.dropout": 0.1,
+        "data.n_way": 10,
+        "data.root": str(tmp_path / "café"),
+        "optimizer.lr": 0.001,
+    }
+    assert {key: found[key] for key in expected} == expected
+    assert found["trainer.callbacks"][0]["init_args"]["monitor"] == "val/loss"
+
+
+def test_an_empty_file_gives_the_defaults(settings):
+    assert settings("")["data.class_path"] == "rankpool.data.Digits"
+
+
+def test_a_class_has_its_own_defaults_and_keeps_what_was_set(settings):
+    text = "{model: MatchingNetwork, data: {class_path: FewShotFolder}, optimizer: {lr: 0.5}}"
+    found = settings(text, flags=["--optimizer=AdamW"])
+    keys = ("model.network", "data.batch_size", "optimizer.weight_decay", "optimizer.lr")
+    assert [found[key] for key in keys] == ["conv4", 32, 0.01, 0.5]
+
+
+def test_a_section_may_be_a_file_beside_the_config(settings, tmp_path):
+    (tmp_path / "model.yaml").write_text("pool: median")
+    assert settings("model: model.yaml")["model.pool"] == "median"
+
+
+def test_later_files_and_flags_add_to_the_options(settings):
+    first = "model: {class_path: MatchingNetwork, network_options: {width: 8, blocks: 2}}"
+    second = "model: {network_options: {blocks: 3}, pool_options: {init: max}}"
+    found = settings(first, second, flags=["--model.pool_options.frozen=true"])
+    assert found["model.class_path"] == "rankpool.tasks.MatchingNetwork"
+    assert {key.partition("_options.")[2]: found[key] for key in found if "_options." in key} == {
+        "width": 8,
+        "blocks": 3,
+        "init": "max",
+        "frozen": True,
+    }
+    assert settings(first, "model: {network_options: null}")["model.network_options"] is None
+
+
+def test_another_network_drops_only_the_options_of_a_registered_one(settings):
+    flags = ["--model.network", "timm/resnet50"]
+    found = settings("model: {network: resnet18, network_options: {width: 8}}", flags=flags)
+    assert (found["model.network"], found["model.network_options"]) == ("timm/resnet50", None)
+    text = "model: {network: timm/resnet18, network_options: {pretrained: true}}"
+    assert settings(text, flags=flags)["model.network_options.pretrained"] is True
+
+
+def test_code_is_found_beside_the_config_that_names_it(settings, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    names = ["beside_a", "beside_b", "beside_net"]
+    for name in names:
+        (tmp_path / f"{name}.py").touch()
+    found = settings("plugins: beside_a.py", "{plugins: [beside_b], model.network: beside_net.Net}")
+    assert found["plugins"] == [str(tmp_path / f"{name}.py") for name in names]
+    assert all(sys.modules.pop(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("--model.pol=avg", "Unknown setting model.pol. Did you mean model.pool?"),
+        ("modle: {pool: avg}", "Unknown setting modle.pool. Did you mean model.pool?"),
+        ("trainer: {max_epoch: 3}", "trainer.max_epoch. Did you mean trainer.max_epochs?"),
+        ("optimizer: {lrr: 3}", "Unknown setting optimizer.lrr. Did you mean optimizer.lr?"),
+        ("--lr=1", "optimizer.lr"),
+        ("--seed=1", "Did you mean seed_everything?"),
+        ("--data.n_way=3", "data.n_way is not a setting of Digits, but of:"),
+        ("--data=CIFAR1", "data has no class 'CIFAR1'. Did you mean CIFAR10?"),
+        ("data: [1]", "data must be the name of a class"),
+        ("--lr_scheduler.gamma=1", "lr_scheduler.gamma needs a scheduler first"),
+        ("--lr_scheduler=StepLR", "lr_scheduler.step_size must be set"),
+        ("data: {batch_size: big}", "data.batch_size must be a whole number, not 'big'."),
+        ("optimizer:\n  lr: 0,001", "optimizer.lr must be a number, not '0,001'."),
+        ("--model.scheduler_interval=steps", "one of epoch, step, not 'steps'. Did you mean step?"),
+        ("trainer: 3", "trainer must hold settings"),
+        ("- a list", "must hold settings"),
+        ("trainer:\n\tmax_epochs: 3", "line 2: YAML is indented with spaces"),
+        ("name: a\nname: b", "line 2: name is given twice"),
+        ("name: !!python/name:os.getcwd", "line 1: could not determine a constructor"),
+    ],
+)
+def test_a_mistake_gives_one_line_that_names_it(settings, mistake, message, tmp_path):
+    with pytest.raises(InputError) as refusal:
+        settings(flags=[mistake]) if mistake.startswith("--") else settings(mistake)
+    text = str(refusal.value).replace(str(tmp_path), "")
+    assert message in text
+    assert len(text) < 140
+    assert "\n" not in text
+
+
+def test_another_encoding_is_refused(settings):
+    with pytest.raises(InputError, match="UTF-8"):
+        settings("name: café", encoding="cp1252")
