@@ -61,7 +61,10 @@ def external_network(
     except Exception as error:  # wrong keywords and failed downloads come in many types
         if isinstance(error, InputError) or own_module(name):  # whose author needs the traceback
             raise
-        raise InputError(f"Cannot build {name}: {error}") from error
+        ours = ["pretrained", "swap_only", "swap_strided_convs"]
+        meant = [get_close_matches(key, ours, n=1, cutoff=0.8) for key in options.keys() - ours]
+        hint = "".join(f". Did you mean {nearest[0]!r}?" for nearest in meant if nearest)
+        raise InputError(f"Cannot build {name}: {error}{hint}") from error
 
     example = torch.zeros(2, channels, *blueprint.size)
     output = _trial_output(name, model, example, blueprint.outputs)

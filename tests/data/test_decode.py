@@ -1,0 +1,97 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from rankpool.data.decode import decode_image, upright_size, with_channels
+from tests.image_folders import picture
+
+COLOUR = picture("cat", 0, (12, 20))
+GREY = picture("cat", 0, (12, 20), channels=1)
+
+
+def saved(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    file.seek(0)
+    return file
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [("RGB", "PNG"), ("RGBA", "PNG"), ("RGB", "WEBP"), ("RGB", "BMP"), ("CMYK", "TIFF")],
+)
+def test_colour_is_the_same_in_every_lossless_form(mode, kind):
+    pixels = decode_image(saved(COLOUR.convert(mode), kind, lossless=True), 12, 20, 3)
+    np.testing.assert_array_equal(pixels, COLOUR)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize(
+    ("image", "kind"),
+    [
+        *((GREY.convert(mode), "PNG") for mode in ("LA", "P", "RGB")),
+        (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"),
+        (Image.fromarray((np.asarray(GREY).astype(np.uint16) * 257).astype(">u2")), "TIFF"),
+        (Image.fromarray(np.asarray(GREY).astype(np.int32) * 257), "TIFF"),
+        (Image.fromarray(np.asarray(GREY).astype(np.float32) / 255), "TIFF"),
+    ],
+    ids=lambda value: getattr(value, "mode", value),
+)
+def test_grey_is_the_same_at_every_depth(image, kind, channels):
+    expected = decode_image(saved(GREY), 7, 9, 1).repeat(channels, -1)
+    np.testing.assert_array_equal(decode_image(saved(image, kind), 7, 9, channels), expected)
+
+
+def test_a_cmyk_jpeg_is_not_inverted():
+    image = Image.new("RGB", (64, 64), (200, 30, 90)).convert("CMYK")
+    pixels = decode_image(saved(image, "JPEG"), 4, 4, 3)
+    np.testing.assert_allclose(pixels[0, 0].astype(int), (200, 30, 90), atol=2)
+
+
+def test_a_drawing_on_transparent_black_lands_on_white():
+    image = Image.new("RGBA", (2, 1), (0, 0, 0, 0))
+    image.putpixel((1, 0), (0, 0, 0, 255))
+    assert decode_image(saved(image), 1, 2, 1).flatten().tolist() == [255, 0]
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "WEBP", "JPEG"])
+def test_exif_rotation_is_undone(kind):
+    upright = Image.new("L", (32, 16))
+    upright.paste(255, (0, 0, 8, 8))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    file = saved(upright.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, lossless=True)
+    assert upright_size(file) == (16, 32)
+    np.testing.assert_allclose(decode_image(file, 16, 32, 1)[..., 0].astype(int), upright, atol=2)
+
+
+def test_many_images_turn_grey_as_one_does():
+    grey = with_channels(np.stack([COLOUR, COLOUR]), 1)
+    np.testing.assert_array_equal(grey[1], decode_image(saved(COLOUR), 12, 20, 1))
+
+
+def header_only_png(side):
+    content = bytearray(saved(GREY).getvalue())
+    content[16:24] = struct.pack(">II", side, side)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    return io.BytesIO(content)
+
+
+@pytest.mark.parametrize(
+    ("file", "reason"),
+    [
+        (header_only_png(10_001), "more than 100,000,000 pixels"),
+        (header_only_png(60_000), "more than 100,000,000 pixels"),
+        (io.BytesIO(saved(COLOUR).getvalue()[:300]), "truncated"),
+        (io.BytesIO(b""), "not a JPEG"),
+        (saved(GREY, "EPS"), "not a JPEG"),
+        (saved(Image.new("F", (2, 2), 3.5), "TIFF"), "scale is unknown"),
+    ],
+)
+def test_a_refusal_gives_its_reason(file, reason):
+    with pytest.raises(ValueError, match=reason):
+        decode_image(file, 8, 8, 3)
