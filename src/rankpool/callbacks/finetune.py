@@ -74,6 +74,7 @@ class PretrainThenFinetune(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.check_schedule(trainer.max_epochs)
+        self._layers = awp_layers(pl_module)
         if trainer.ckpt_path is None:
             self.set_start(pl_module)
 
@@ -84,8 +85,7 @@ class PretrainThenFinetune(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pretraining = self.is_pretraining(trainer.current_epoch)
-        self._idle = awp_layers(pl_module) if pretraining else []
-        for layer in awp_layers(pl_module):
+        for layer in self._layers:
             layer.pretraining = pretraining
         # Early stopping judges the fine-tuning alone, or it could end a run that never used AWP.
         for stopper, limits in self._stoppers.items():
@@ -109,8 +109,9 @@ class PretrainThenFinetune(Callback):
     ) -> None:
         # The logits are in the optimizer from the start, since a group added later is not
         # synchronised by DDP. With no gradient they gather no optimizer state either.
-        for layer in self._idle:
-            layer.logits.grad = None
+        for layer in self._layers:
+            if layer.pretraining:
+                layer.logits.grad = None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         pl_module.log("phase", float(not self.is_pretraining(trainer.current_epoch)))

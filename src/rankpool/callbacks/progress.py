@@ -14,6 +14,7 @@ class EpochProgress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
+        self._started = time.perf_counter()
         self._bar: Progress | None = None
 
     def disable(self) -> None:

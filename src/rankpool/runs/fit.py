@@ -19,7 +19,8 @@ from rankpool.runs.plot import plot_trajectories
 from rankpool.runs.provenance import describe_model, describe_setting
 from rankpool.runs.quiet import quiet
 from rankpool.runs.recorder import RunRecorder
-from rankpool.runs.resume import flatten, resumed_experiment, resumed_folder
+from rankpool.runs.resume import resumed_experiment, resumed_folder
+from rankpool.runs.settings import flatten
 from rankpool.runs.tracking import log_result, tracked, wandb_run
 from rankpool.tasks.checkpoints import read_checkpoint
 
@@ -109,6 +110,8 @@ class _Run:
     def _train_and_score(self) -> dict[str, Any]:
         experiment, trainer, recorder = self.experiment, self.trainer, self.recorder
         model, data = experiment.model, experiment.datamodule
+        # With max_steps, Lightning would take a finished epoch for unfinished and end it twice.
+        vars(trainer.fit_loop)["_iteration_based_training"] = lambda: False
         trainer.fit(model, datamodule=data, ckpt_path=self.start_from, weights_only=True)
         if recorder.best is None:
             raise InputError(

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Importing learn2learn sends Lightning's tips to the last of these.
+_LOGGERS = ("lightning.pytorch", "lightning.fabric", "pytorch_lightning.utilities.rank_zero")
 _EXPECTED = (
     r"LightningCLI's args parameter",
     r".*is smaller than the logging interval",  # everything is logged once an epoch
@@ -17,7 +19,7 @@ _EXPECTED = (
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    loggers = [logging.getLogger(f"lightning.{name}") for name in ("pytorch", "fabric")]
+    loggers = [logging.getLogger(name) for name in _LOGGERS]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings():
         for pattern in _EXPECTED:

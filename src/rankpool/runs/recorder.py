@@ -36,6 +36,7 @@ class RunRecorder(Checkpoint):
         self.seconds: list[float] = []
         self.wandb_step = 0
         self._validated_at = -1
+        self._started = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("rows", "best", "seconds", "wandb_step")}

@@ -1,30 +1,13 @@
 """Checking that a resumed run is still the same run."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from rankpool.errors import InputError
 from rankpool.runs.experiment import Experiment
 from rankpool.runs.folder import RunFolder
+from rankpool.runs.settings import FREE_SETTINGS, flatten
 from rankpool.tasks.checkpoints import read_checkpoint
-
-# These change how far a run goes, where its files are or what it shows, but not its steps.
-FREE_SETTINGS = (
-    *("trainer.max_epochs", "trainer.enable_progress_bar", "trainer.logger", "trainer.profiler"),
-    *("data.root", "plugins", "wandb."),
-)
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings under the names of their flags, such as `model.pool`."""
-    flat = {}
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
-    return flat
 
 
 def resumed_folder(args: Sequence[str]) -> RunFolder | None:

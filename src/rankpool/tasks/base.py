@@ -114,7 +114,16 @@ class Task(LightningModule):
         use_channels_last(self)
 
     def create_network(self, outputs: int | None, restoring: bool) -> nn.Module:
-        return configured_network(self.hparams, self.spec.shape, outputs, self.seed, restoring)
+        settings = self.hparams
+        try:
+            return configured_network(settings, self.spec.shape, outputs, self.seed, restoring)
+        except InputError:
+            raise
+        except (TypeError, ValueError, RuntimeError) as error:  # torch's own checks
+            raise InputError(
+                f"Cannot build the network {settings['network']!r} with the options "
+                f"{settings['network_options'] or {}}: {error}"
+            ) from error
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["rankpool"] = {
