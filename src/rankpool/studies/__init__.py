@@ -1,0 +1,1 @@
+"""Comparing arms over seeds: planning the runs, executing them, and reporting the result."""

@@ -1,0 +1,170 @@
+"""Reading a study's runs, choosing each arm's grid values, and comparing the arms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rankpool.errors import InputError
+from rankpool.studies.folder import Run, Status, Study, differences
+from rankpool.studies.plan import REFERRING, Cell, Settings, value_text
+from rankpool.studies.statistics import Comparison, compare
+
+
+@dataclass
+class Record:
+    """A run as the report found it. `result` is empty unless it finished."""
+
+    run: Run
+    status: Status
+    settings: Settings
+    result: dict[str, Any]
+
+    @classmethod
+    def read(cls, run: Run) -> "Record":
+        status = run.status()
+        try:
+            result = run.folder.read_result() if status == "finished" else {}
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"Cannot read {run.folder.result}: {error}") from None
+        return cls(run, status, run.saved_settings() or {}, result)
+
+    def figure(self, name: str) -> float:
+        """A number from the result by its path, such as `test.accuracy`, or NaN."""
+        if name == "epoch_seconds":  # the median leaves out the first epoch's compilation
+            return float(np.median(self.result.get("time", {}).get(name) or math.nan))
+        value: Any = self.result
+        for key in name.split("."):
+            value = (value or {}).get(key)
+        return math.nan if value is None else value
+
+
+@dataclass
+class Group:
+    """The runs of one cell."""
+
+    cell: Cell
+    records: list[Record]
+
+    @property
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record.status == "finished"]
+
+    @property
+    def settings(self) -> Settings:
+        return next((record.settings for record in self.records if record.settings), {})
+
+    def count(self, status: Status) -> int:
+        return sum(record.status == status for record in self.records)
+
+    def scores(self, name: str) -> dict[int, float]:
+        figures = {record.run.seed: record.figure(name) for record in self.finished}
+        return {seed: value for seed, value in figures.items() if math.isfinite(value)}
+
+    def values(self, name: str) -> list[float]:
+        return list(self.scores(name).values())
+
+    def positions(self) -> dict[str, list[float]]:
+        """Each rank-weighted layer's place from max (0) to average (1), on each seed."""
+        positions: dict[str, list[float]] = {}
+        for record in self.finished:
+            for layer, position in record.result.get("rank_positions", {}).items():
+                positions.setdefault(layer, []).append(position)
+        return positions
+
+
+class Analysis:
+    """A study's results.
+
+    Attributes:
+        groups: Every cell of each arm. The baseline is the first arm.
+        chosen: The one that stands for each arm.
+    """
+
+    def __init__(self, path: Path, baseline: str | None = None) -> None:
+        self.study = Study.read(path)
+        cells = self.study.plan.cells
+        arms = list(dict.fromkeys(cell.arm for cell in cells))
+        self.baseline = baseline or self.study.plan.baseline or arms[0]
+        if self.baseline not in arms:
+            raise InputError(f"There is no arm {baseline!r}. Choose from: {', '.join(arms)}.")
+        self.groups: dict[str, list[Group]] = {arm: [] for arm in [self.baseline, *arms]}
+        for cell in cells:
+            group = Group(cell, [Record.read(Run(cell, seed, path)) for seed in cell.seeds])
+            _require_alike(group)
+            self.groups[cell.arm].append(group)
+        self.chosen = {arm: choose(groups) for arm, groups in self.groups.items()}
+
+    @property
+    def records(self) -> list[Record]:
+        return [r for groups in self.groups.values() for group in groups for r in group.records]
+
+    @property
+    def grid_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for cell in self.study.plan.cells for key in cell.grid))
+
+    @cached_property
+    def accuracy(self) -> dict[str, Comparison]:
+        return self.against_baseline("test.accuracy")
+
+    @cached_property
+    def loss(self) -> dict[str, Comparison]:
+        return self.against_baseline("test.loss")
+
+    def against_baseline(self, name: str) -> dict[str, Comparison]:
+        baseline = self.chosen[self.baseline]
+        pairs = {
+            arm: (group.scores(name), baseline.scores(name))
+            for arm, group in self.chosen.items()
+            if arm != self.baseline
+        }
+        comparisons = compare(pairs, higher_is_better=not name.endswith("loss"))
+        for arm, comparison in comparisons.items():
+            # The seeds that survive flatter an arm, so one that diverged cannot win.
+            winner = {"better": self.chosen[arm], "worse": baseline}.get(comparison.verdict)
+            if winner and winner.count("diverged"):
+                comparisons[arm] = replace(comparison, verdict="inconclusive")
+        return comparisons
+
+    def against_pretrained(self, name: str) -> dict[str, Comparison]:
+        """Each two-phase arm against its own networks at the switch."""
+        pairs = {
+            arm: (group.scores(name), before)
+            for arm, group in self.chosen.items()
+            if (before := group.scores(f"pretrained.{name}"))
+        }
+        return compare(pairs, higher_is_better=not name.endswith("loss"))
+
+
+def choose(groups: Sequence[Group]) -> Group:
+    """The grid point with the best mean validation accuracy; the lower loss wins a tie.
+
+    Points are compared on the seeds that all of them finished. One that diverged on any seed is
+    passed over while another did not.
+    """
+    scored = [group for group in groups if group.scores("val.accuracy")]
+    candidates = [group for group in scored if not group.count("diverged")] or scored
+    if not candidates:
+        return groups[0]
+    shared = set.intersection(*(set(group.scores("val.accuracy")) for group in candidates))
+
+    def mean(group: Group, name: str) -> float:
+        values = [r.figure(name) for r in group.finished if r.run.seed in shared or not shared]
+        return round(float(np.mean(values)), 12)
+
+    return max(candidates, key=lambda g: (mean(g, "val.accuracy"), -mean(g, "val.loss")))
+
+
+def _require_alike(group: Group) -> None:
+    for record in group.finished:
+        changed = differences(group.settings, record.settings) if record.settings else {}
+        for key in changed.keys() - set(REFERRING):
+            raise InputError(
+                f"The runs of {group.cell.label} cannot be averaged: {key} is "
+                f"{value_text(changed[key][1])} in {record.run.folder.path} and "
+                f"{value_text(changed[key][0])} in another."
+            )

@@ -1,0 +1,162 @@
+"""Doing the runs of a plan that a study's folder still lacks."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from rankpool.errors import InputError
+from rankpool.studies import jobs
+from rankpool.studies.executors import Executor, Pending
+from rankpool.studies.folder import Run, Status, Study, differences, runs_of
+from rankpool.studies.plan import Cell, Plan, value_text
+from rankpool.studies.progress import StudyProgress
+
+POLL_SECONDS = 0.05
+LONGEST_WANDB_NAME = 128
+
+
+def missing_runs(plan: Plan, path: Path) -> list[Run]:
+    """Seed by seed, so that a study cut short has whole pairs. A diverged run would only repeat."""
+    runs = [run for run in runs_of(plan, path) if run.status() in ("unfinished", "failed")]
+    return sorted(runs, key=lambda run: run.seed)
+
+
+class Conductor:
+    """Adds runs to the study in one folder. A sweep calls `execute` once for each round."""
+
+    def __init__(self, path: Path, executor: Executor, threads: int) -> None:
+        self.path, self.executor, self.threads = path, executor, threads
+        self.resolved: dict[str, jobs.Resolved] = {}
+
+    def check(self, asked: Plan) -> Study:
+        """Refuse a plan with a bad arm, or one that contradicts the folder. Writes nothing."""
+        plan = _with_earlier_runs(asked, self.path)
+        # The earlier arms too, under today's settings: they will be compared with the new ones.
+        cells = [cell for cell in plan.ordered() if cell.folder not in self.resolved]
+        needed = [source for cell in cells for source in plan.sources(cell).values()]
+        cells = [cell for cell in plan.ordered() if cell in cells or cell in needed]
+        self.resolved |= self.executor.call(jobs.check_cells, plan, cells)
+        for run in runs_of(replace(plan, cells=cells), self.path):
+            self._require_unchanged(plan, run)
+        full_epochs = {cell.arm: self.resolved[cell.folder].full_epochs for cell in plan.cells}
+        return Study(self.path, plan, self.threads, full_epochs)
+
+    def _require_unchanged(self, plan: Plan, run: Run) -> None:
+        if (saved := run.saved_settings()) is None:
+            return
+        changed = differences(saved, self.resolved[run.cell.folder].settings)
+        for key, source in plan.sources(run.cell).items():
+            place = f"{source.folder}/seed{run.seed}"
+            changed[key] = (saved.get(key), place)
+            if str(saved.get(key)).endswith(place):  # the study may have been moved since
+                del changed[key]
+        if saved.get("seed_everything") != run.seed:
+            changed["seed_everything"] = (saved.get("seed_everything"), run.seed)
+        if changed:
+            listed = "; ".join(
+                f"{key} was {value_text(before)} and is now {value_text(after)}"
+                for key, (before, after) in changed.items()
+            )
+            raise InputError(
+                f"The config of {run.label} has changed since it ran: {listed}. Restore the "
+                f"settings, choose another --out, or delete {run.folder.path.parent}."
+            )
+
+    def execute(self, asked: Plan) -> None:
+        study = self.check(asked)
+        study.write()
+        waiting, total = missing_runs(asked, self.path), len(runs_of(asked, self.path))
+        if not waiting:
+            print(f"All {total} run(s) are done.")
+            return
+        print(f"{len(waiting)} of {total} run(s) to do, {self.executor.description}.", flush=True)
+        epochs = {
+            folder: max(1, resolved.settings["trainer.max_epochs"] or 1)
+            for folder, resolved in self.resolved.items()
+        }
+        with StudyProgress(waiting, epochs) as progress:
+            self._drain(study.plan, waiting, progress)
+        print(progress.summary())
+
+    def _drain(self, plan: Plan, waiting: list[Run], progress: StudyProgress) -> None:
+        running: list[tuple[Run, Pending]] = []
+        open_folders = {run.folder for run in waiting}
+
+        def is_ready(run: Run) -> bool:
+            return not any(s.folder in open_folders for s in _sources(plan, run).values())
+
+        def end(run: Run) -> None:
+            open_folders.remove(run.folder)
+            progress.finish(run, [other for other, _ in running])
+
+        while open_folders:
+            while len(running) < self.executor.size and (
+                run := next(filter(is_ready, waiting), None)
+            ):
+                waiting.remove(run)
+                lacking = [s for s in _sources(plan, run).values() if s.status() != "finished"]
+                if lacking:
+                    status: Status = "diverged" if lacking[0].status() == "diverged" else "failed"
+                    run.record_failure(
+                        status, f"It starts from {lacking[0].label}, which {status}."
+                    )
+                    end(run)
+                else:
+                    running.append((run, self._submit(plan, run)))
+            ended = [entry for entry in running if entry[1].done()]
+            for entry in ended:
+                running.remove(entry)
+                _collect(*entry)
+                end(entry[0])
+            if running and not ended:
+                progress.update(run for run, _ in running)
+                time.sleep(POLL_SECONDS)
+
+    def _submit(self, plan: Plan, run: Run) -> Pending:
+        settings = self.resolved[run.cell.folder].settings
+        name = f"{run.cell.label[: LONGEST_WANDB_NAME - 16]} seed {run.seed}"
+        arguments = [
+            *plan.arguments(run.cell),
+            *(f"--{key}={source.folder.path}" for key, source in _sources(plan, run).items()),
+            f"--seed_everything={run.seed}",
+            f"--run_dir={run.folder.path}",
+            f"--wandb.group={settings['wandb.group'] or f'{plan.name}/{self.path.name}'}",
+            f"--wandb.name={name}",
+        ]
+        root = settings.get("data.root")
+        return self.executor.submit(jobs.train, run, arguments, root, self.threads)
+
+
+def _sources(plan: Plan, run: Run) -> dict[str, Run]:
+    return {key: replace(run, cell=cell) for key, cell in plan.sources(run.cell).items()}
+
+
+def _collect(run: Run, pending: Pending) -> None:
+    try:
+        pending.result()
+    except Exception as error:  # the process died, so it could not say so itself
+        if run.status() in ("unfinished", "failed"):
+            run.record_failure("failed", str(error).strip().partition("\n")[0], str(error))
+
+
+def _with_earlier_runs(plan: Plan, path: Path) -> Plan:
+    """Keep every run that the folder has begun in the study, asked for this time or not."""
+    if (earlier := Study.earlier(path)) is None:
+        return plan
+    cells = {}
+    overrides = {cell.arm: cell.overrides for cell in plan.cells}
+    for old in earlier.plan.cells:
+        if begun := [seed for seed in old.seeds if Run(old, seed, path).folder.path.exists()]:
+            cells[old.folder] = Cell(
+                old.arm, overrides.get(old.arm, old.overrides), old.grid, begun
+            )
+    for cell in plan.cells:
+        begun = cells[cell.folder].seeds if cell.folder in cells else []
+        cells[cell.folder] = replace(cell, seeds=sorted({*cell.seeds, *begun}))
+    baseline = plan.baseline or earlier.plan.baseline
+    return replace(
+        plan,
+        cells=list(cells.values()),
+        note=plan.note or earlier.plan.note,
+        baseline=baseline if any(cell.arm == baseline for cell in cells.values()) else None,
+    )

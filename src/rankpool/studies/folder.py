@@ -1,0 +1,153 @@
+"""A study's folder: `study.json`, which lists its runs, and the state of each run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from filelock import FileLock, Timeout
+
+from rankpool.errors import InputError
+from rankpool.files import write_json
+from rankpool.runs.folder import RunFolder
+from rankpool.runs.settings import FREE_SETTINGS, flatten
+from rankpool.runs.yaml_files import read_yaml
+from rankpool.studies.plan import Cell, Plan, Settings
+
+STUDY_FORMAT = 1
+Status = Literal["finished", "diverged", "failed", "unfinished"]
+
+# More epochs would make a resumed run the same run, but not the same arm.
+_IRRELEVANT = ("name", "seed_everything", *(set(FREE_SETTINGS) - {"trainer.max_epochs"}))
+
+
+@dataclass(frozen=True)
+class Run:
+    """One seed of a cell."""
+
+    cell: Cell
+    seed: int
+    study: Path
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.study / self.cell.folder / f"seed{self.seed}")
+
+    @property
+    def label(self) -> str:
+        return f"{self.cell.label}, seed {self.seed}"
+
+    @property
+    def failure(self) -> Path:
+        return self.folder.path / "failure.json"
+
+    def status(self) -> Status:
+        if self.folder.result.exists():
+            return "finished"
+        return self._failure().get("status", "unfinished")
+
+    def error(self) -> str:
+        return self._failure().get("error", "")
+
+    def record_failure(self, status: Status, error: str, traceback: str = "") -> None:
+        write_json(self.failure, {"status": status, "error": error, "traceback": traceback})
+
+    def _failure(self) -> dict[str, Any]:
+        return _read_json(self.failure) if self.failure.exists() else {}
+
+    def saved_settings(self) -> Settings | None:
+        """The flattened config of a run that has started."""
+        if not self.folder.config.exists():
+            return None
+        return flatten(read_yaml(self.folder.config))
+
+    def epochs_done(self) -> int:
+        metrics = self.folder.path / "metrics.csv"
+        return metrics.read_bytes().count(b"\n") - 1 if metrics.exists() else 0
+
+
+@dataclass
+class Study:
+    """What `study.json` holds.
+
+    Attributes:
+        threads: CPU threads of each run. Sums depend on it, so it stays as it first was.
+        full_epochs: For each arm, the length of its experiment before any override.
+    """
+
+    path: Path
+    plan: Plan
+    threads: int
+    full_epochs: dict[str, int | None]
+
+    @classmethod
+    def read(cls, path: Path) -> "Study":
+        file = path / "study.json"
+        if not file.is_file():
+            raise InputError(f"{path} is not a study's folder: it has no study.json")
+        saved = _read_json(file)
+        if saved["format"] > STUDY_FORMAT:
+            raise InputError(
+                f"{file} has format {saved['format']}; this rankpool reads up to {STUDY_FORMAT}"
+            )
+        cells = [Cell(**cell) for cell in saved["plan"]["cells"]]
+        plan = Plan(**saved["plan"] | {"cells": cells})
+        return cls(path, plan, saved["threads"], saved["full_epochs"])
+
+    @classmethod
+    def earlier(cls, path: Path) -> "Study | None":
+        """The study that is in this folder, or None if the folder is free."""
+        if (path / "study.json").exists():
+            return cls.read(path)
+        if path.is_file() or any(not item.name.startswith(".") for item in path.glob("*")):
+            raise InputError(f"{path} is in use and is not a study's folder. Choose another --out.")
+        return None
+
+    def write(self) -> None:
+        content = {"format": STUDY_FORMAT} | asdict(self)
+        del content["path"]
+        write_json(self.path / "study.json", content)
+
+
+def runs_of(plan: Plan, path: Path) -> list[Run]:
+    return [Run(cell, seed, path) for cell in plan.cells for seed in cell.seeds]
+
+
+@contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Hold a study's folder against a second command. A refused study leaves no folder."""
+    Study.earlier(path)
+    path.mkdir(parents=True, exist_ok=True)
+    lock = path / ".lock"
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{path} is in use by a study that is still going") from None
+    with held:
+        try:
+            yield
+        finally:
+            if list(path.iterdir()) == [lock]:
+                lock.unlink()
+                path.rmdir()
+
+
+def differences(before: Settings, after: Settings) -> dict[str, tuple[Any, Any]]:
+    """The settings that make two runs unlike, the seed aside."""
+    # A public data set is the same wherever it lies; an image folder is its place.
+    is_folder = "Folder" in str(after.get("data.class_path"))
+    return {
+        key: (before.get(key), after.get(key))
+        for key in before | after
+        if before.get(key) != after.get(key)
+        and (not key.startswith(_IRRELEVANT) or (is_folder and key == "data.root"))
+    }
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is damaged: {error}") from None

@@ -1,0 +1,165 @@
+"""From a study file and command-line options to a plan."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rankpool.errors import InputError
+from rankpool.runs.settings import flatten
+from rankpool.runs.shipped import find_config
+from rankpool.runs.yaml_files import read_yaml
+from rankpool.studies.plan import Cell, Plan, Settings, require_few_enough, value_text
+
+DEFAULT_POOLS = ("max", "avg", "awp")
+DEFAULT_SEEDS = 5
+_KEYS = ("config", "settings", "arms", "grid", "seeds", "note")
+# PyYAML reads 1e-3 as text.
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+def _as_json_data(value: Any) -> Any:
+    """What `study.json` will give back: names such as 1 become text, as do dates."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def create_plan(
+    file: str | None,
+    configs: Sequence[str] | None = None,
+    arms: str | None = None,
+    grids: Sequence[str] = (),
+    seeds: str | None = None,
+    flags: Sequence[str] = (),
+    note: str | None = None,
+) -> Plan:
+    """Combine a study file, if there is one, with the options that replace parts of it."""
+    path = find_config(file, "study") if file else None
+    study = _as_json_data(read_yaml(path)) if path else {}
+    for key in study:
+        if key not in _KEYS:
+            raise InputError(
+                f"{path} has the key {key!r}, and a study file takes: {', '.join(_KEYS)}. "
+                "What every run shares goes under `settings`; an experiment goes after --config."
+            )
+    shared = _mapping(study.get("settings"), "settings")
+    shared |= {"config": study["config"]} if study.get("config") else {}
+    settings = _settings(shared, path) | ({"config": list(configs)} if configs else {})
+    shared_grid, flagged_grid = _grid(study.get("grid")), _flagged_grid(grids)
+    seed_list = parse_seeds(study.get("seeds", DEFAULT_SEEDS) if seeds is None else seeds)
+
+    cells: list[Cell] = []
+    for name, arm in _chosen_arms(study.get("arms"), arms).items():
+        grid = shared_grid | _grid(arm.get("grid")) | flagged_grid
+        overrides = _settings({key: value for key, value in arm.items() if key != "grid"}, path)
+        for key in overrides.keys() & grid.keys():
+            raise InputError(
+                f"The arm {name!r} sets {key}, and a grid varies it. To fix it for this arm, "
+                f"give the arm `grid: {{{key}: [{value_text(overrides[key])}]}}`."
+            )
+        require_few_enough((len(cells) + math.prod(map(len, grid.values()))) * len(seed_list))
+        cells += [
+            Cell(name, overrides, dict(zip(grid, point, strict=True)), seed_list)
+            for point in itertools.product(*grid.values())
+        ]
+    name = (path or Path(settings.get("config", ["digits"])[0])).stem
+    # A single arm is there to join those of an earlier command, whose baseline stays.
+    baseline = cells[0].arm if cells[0].arm != cells[-1].arm else None
+    plan = Plan(name, cells, settings, list(flags), note or str(study.get("note") or ""), baseline)
+    plan.check()
+    return plan
+
+
+def parse_seeds(value: Any) -> list[int]:
+    """A count such as 5, a range such as 10-14, or a list such as 3,4,7."""
+    text = ",".join(map(str, value)) + "," if isinstance(value, list) else str(value).strip()
+    if re.fullmatch(r"\d+", text):
+        spans = [range(int(text))]
+    else:
+        parts = [re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", p) for p in text.rstrip(",").split(",")]
+        spans = [range(int(p[1]), int(p[2] or p[1]) + 1) if p else range(0) for p in parts]
+    if not all(spans) or max(span[-1] for span in spans) >= 2**32:
+        raise InputError(
+            "The seeds must be a count (5), a range (10-14) or a list (3,4,7), with every seed "
+            f"below 2^32, not {value!r}."
+        )
+    require_few_enough(sum(map(len, spans)))
+    seeds = [seed for span in spans for seed in span]
+    _require_distinct(seeds, "seed")
+    return sorted(seeds)
+
+
+def _chosen_arms(listed: Any, chosen: str | None) -> dict[str, dict[str, Any]]:
+    """A name that the file does not define, or gives no settings, is a pooling."""
+    defined = {} if isinstance(listed, list) else _mapping(listed, "arms")
+    if chosen is None:
+        names = [value_text(name) for name in listed or DEFAULT_POOLS]
+    else:
+        names = [name.strip() for name in chosen.split(",") if name.strip()]
+    if not names or not all(name.strip() for name in names):
+        raise InputError("A study needs arms, and each needs a name: --pools max,avg,awp")
+    _require_distinct(names, "arm")
+    return {
+        name: {"model.pool": name}
+        if defined.get(name) is None
+        else _mapping(defined[name], f"The arm {name!r}")
+        for name in names
+    }
+
+
+def _settings(nested: dict[str, Any], file: Path | None) -> Settings:
+    settings = _flat(nested)
+    for key in settings.keys() & {"config", "plugins"}:
+        names = settings[key] if isinstance(settings[key], list) else [settings[key]]
+        settings[key] = [_beside(file, str(name)) for name in names]
+    return settings
+
+
+def _flat(nested: dict[str, Any]) -> Settings:
+    flat = {key.replace(".init_args.", "."): value for key, value in flatten(nested).items()}
+    # A class must be chosen before its arguments are given.
+    return dict(sorted(flat.items(), key=lambda item: not item[0].endswith("class_path")))
+
+
+def _beside(file: Path | None, name: str) -> str:
+    """Prefer a file next to the study file, so that the study runs from any folder."""
+    return str((file.parent / name).absolute()) if file and (file.parent / name).is_file() else name
+
+
+def _grid(value: Any) -> dict[str, list[Any]]:
+    grid = _flat(_mapping(value, "grid"))
+    for key, values in grid.items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"The grid over {key} needs a list of values, not {values!r}.")
+        _require_distinct([value_text(item) for item in values], f"{key} value")
+    return grid
+
+
+def _flagged_grid(options: Sequence[str]) -> dict[str, list[Any]]:
+    grid = {}
+    for option in options:
+        key, _, values = option.partition("=")
+        try:
+            items = _as_json_data(yaml.safe_load(f"[{values}]"))
+        except yaml.YAMLError:
+            raise InputError(f"--grid takes SETTING=VALUE,VALUE,..., not {option!r}.") from None
+        grid[key.strip()] = [float(v) if _EXPONENT.fullmatch(str(v)) else v for v in items]
+    return _grid(grid)
+
+
+def _mapping(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict | None):
+        raise InputError(f"{what} must hold `name: value` pairs, not {value!r}.")
+    return dict(value or {})
+
+
+def _require_distinct(values: Sequence[Any], what: str) -> None:
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise InputError(f"The {what} {value} is given twice.")
+        seen.add(value)

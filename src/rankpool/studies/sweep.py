@@ -1,0 +1,199 @@
+"""Running a W&B sweep file locally. Its trials become the cells of a study."""
+
+import argparse
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jsonschema
+import numpy as np
+import pandas as pd
+from wandb.sdk.launch.sweeps.utils import create_sweep_command
+
+from rankpool.errors import InputError
+from rankpool.runs.shipped import find_config
+from rankpool.runs.yaml_files import read_yaml
+from rankpool.studies import jobs
+from rankpool.studies.execute import Conductor
+from rankpool.studies.folder import Run, Study, runs_of
+from rankpool.studies.plan import MOST_RUNS, Cell, Plan, Settings, require_few_enough, value_text
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "Valid config keys have changed")  # written for pydantic 1
+    import sweeps
+
+METRICS = ("best/val_acc", "best/val_loss", "val/acc", "val/loss")
+_POOL, _SEED = "model.pool", "seed_everything"
+_ARGS = ("${args}", "${args_no_equals}")
+# Draws in a row that repeat earlier trials before a search space counts as used up.
+_MOST_REPEATS = 50
+
+
+@dataclass
+class Sweep:
+    """A sweep file. A trial is a value for each of its parameters.
+
+    Attributes:
+        base: What every trial shares, as a plan without cells.
+    """
+
+    config: dict[str, Any]
+    base: Plan
+    seed: int = 0
+
+    @classmethod
+    def read(cls, file: str, extra_flags: list[str]) -> "Sweep":
+        path = find_config(file, "sweep")
+        content = {"metric": {"name": METRICS[0], "goal": "maximize"}} | read_yaml(path)
+        try:
+            config = sweeps.SweepConfig(content)
+        except (jsonschema.ValidationError, ValueError, AttributeError, TypeError) as error:
+            raise InputError(f"{path} is not a W&B sweep file: {error}") from None
+        if (metric := config["metric"]["name"]) not in METRICS:
+            raise InputError(
+                f"{path} optimises {metric}. Settings are chosen on validation data, so choose "
+                f"from: {', '.join(METRICS)}."
+            )
+        parser = argparse.ArgumentParser("rankpool sweep", add_help=False, allow_abbrev=False)
+        parser.add_argument("-c", "--config", action="append")
+        own, flags = parser.parse_known_args(_fit_flags(config.get("command"), path))
+        extra, extra_flags = parser.parse_known_args(extra_flags)
+        settings = {f"wandb.{key}": config[key] for key in ("project", "entity") if key in config}
+        settings["config"] = extra.config or own.config or ["digits"]
+        return cls(config, Plan(path.stem, [], settings, [*flags, *extra_flags]))
+
+    @property
+    def metric(self) -> str:
+        return self.config["metric"]["name"]
+
+    def limit(self, count: int | None) -> int:
+        """How many trials there will be in all."""
+        limit, method = count or self.config.get("run_cap"), self.config["method"]
+        if method == "grid":
+            limit = len(self._suggest([], limit or MOST_RUNS + 1))
+        if not limit:
+            raise InputError(f"A {method} search has no end: give --count, or run_cap in the file.")
+        require_few_enough(limit)
+        return limit
+
+    def execute(self, conductor: Conductor, limit: int) -> None:
+        """Finish the trials that the folder has begun, and add more until there are `limit`."""
+        self._check(conductor)
+        if self.config["method"] == "grid":
+            conductor.execute(self._plan(self._suggest([], limit)))
+            return
+        if runs := runs_in(conductor.path):
+            conductor.execute(self._plan([self.trial_of(run) for run in runs]))
+        # A Bayesian search learns from each round, so a round is what can run at once.
+        most = min(conductor.executor.size, 8) if self.config["method"] == "bayes" else limit
+        while trials := self._new_trials(runs, min(most, limit - len(runs))):
+            conductor.execute(self._plan(trials))
+            runs = runs_in(conductor.path)
+
+    def best(self, path: Path) -> tuple[Run, float] | None:
+        goal = self.config["metric"]["goal"]
+        scored = [
+            (run, self._as_sweep_run(run).metric_extremum(self.metric, goal))
+            for run in runs_in(path)
+            if run.status() == "finished"
+        ]
+        return (max if goal == "maximize" else min)(scored, key=lambda s: s[1], default=None)
+
+    def trial_of(self, run: Run) -> Settings:
+        values = run.cell.overrides | run.cell.grid | {_SEED: run.seed}
+        parameters = self.config["parameters"]
+        if parameters.keys() - {_SEED} != values.keys() - {_SEED}:
+            raise InputError(f"{run.study} has trials of other parameters. Choose another --out.")
+        return {key: values[key] for key in parameters}
+
+    def _check(self, conductor: Conductor) -> None:
+        """Try every listed value now, since a search might reach a wrong one hours in."""
+        first = self._suggest([], 1)[0]
+        trials = [first] + [
+            first | {key: value}
+            for key, parameter in self.config["parameters"].items()
+            for value in ([] if self.config["method"] == "grid" else parameter.get("values", []))
+        ]
+        plan = self._plan(trials)
+        resolved = conductor.executor.call(jobs.check_cells, plan, plan.cells)
+        self.seed = resolved[plan.cells[0].folder].settings[_SEED]
+
+    def _plan(self, trials: list[Settings]) -> Plan:
+        """Each pooling is an arm, so that the report compares their best trials."""
+        fixed = {key for key, spec in self.config["parameters"].items() if "value" in spec}
+        cells: dict[str, Cell] = {}
+        for trial in trials:
+            values = {key: value for key, value in trial.items() if key != _SEED}
+            overrides = {key: value for key, value in values.items() if key in {_POOL, *fixed}}
+            grid = {key: value for key, value in values.items() if key not in overrides}
+            cell = Cell(value_text(trial.get(_POOL, self.base.name)), overrides, grid)
+            cells.setdefault(cell.folder, cell).seeds.append(trial.get(_SEED, self.seed))
+        plan = replace(self.base, cells=list(cells.values()))
+        plan.check(may_set=[_SEED])
+        return plan
+
+    def _new_trials(self, runs: list[Run], count: int) -> list[Settings]:
+        """Runs repeat exactly, so a trial that is suggested again is drawn anew."""
+        history = [self._as_sweep_run(run) for run in runs]
+        trials, repeats = [self.trial_of(run) for run in runs], 0
+        np.random.seed(len(runs))  # `sweeps` draws from NumPy's global generator
+        while len(trials) < len(runs) + count and repeats < _MOST_REPEATS:
+            # Without the history the draw is random, which gets a search off a repeated point.
+            (trial,) = self._suggest([] if repeats else history, 1)
+            repeats = repeats + 1 if trial in trials else 0
+            if not repeats:
+                trials.append(trial)
+                history.append(sweeps.SweepRun(config=_as_config(trial), state="pending"))
+        return trials[len(runs) :]
+
+    def _suggest(self, history: list[Any], count: int) -> list[Settings]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="sklearn")  # fits to a few points
+            try:
+                runs = sweeps.next_runs(self.config, history, n=count)
+            except ValueError as error:
+                raise InputError(f"The sweep {self.base.name} cannot run: {error}") from None
+        return [{k: _plain(v["value"]) for k, v in run.config.items()} for run in runs if run]
+
+    def _as_sweep_run(self, run: Run) -> Any:
+        config = _as_config(self.trial_of(run))
+        if run.status() != "finished":
+            return sweeps.SweepRun(config=config, state="failed")
+        scores = run.folder.read_result().get("val", {})
+        return sweeps.SweepRun(
+            config=config,
+            state="finished",
+            summaryMetrics={METRICS[0]: scores.get("accuracy"), METRICS[1]: scores.get("loss")},
+            sampledHistory=pd.read_csv(run.folder.path / "metrics.csv").to_dict("records"),
+        )
+
+
+def _fit_flags(command: list[Any] | None, path: Path) -> list[str]:
+    words = [str(word) for word in create_sweep_command(command)]
+    words = words[words.index("fit") + 1 :] if "fit" in words else []
+    flags = [word for word in words if word not in _ARGS]
+    if flags == words or any(word.startswith("${") for word in flags):
+        raise InputError(
+            f"The command in {path} must run `rankpool fit` with ${{args}}, as in "
+            '[rankpool, fit, --config, digits, "${args}"].'
+        )
+    return flags
+
+
+def runs_in(path: Path) -> list[Run]:
+    study = Study.earlier(path)
+    return runs_of(study.plan, path) if study else []
+
+
+def _as_config(trial: Settings) -> dict[str, Any]:
+    return {key: {"value": value} for key, value in trial.items()}
+
+
+def _plain(value: Any) -> Any:
+    """Drawn values come as NumPy's numbers. Four digits are enough, and fit in a table."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.floating):
+        return float(f"{value:.4g}")
+    return value.item() if isinstance(value, np.generic) else value
