@@ -239,7 +239,7 @@ def test_rank_position_runs_from_max_through_average_to_min(values, position):
         (["--model.network=vgg"], ["'vgg'", "lenet"]),
         (["--model.network_options.widht=3"], ["'widht'", "widths"]),
         (["--model.network_options.widths=abc"], ["widths", "abc"]),
-        (["--model.network_options.dropout=2"], ["dropout", "2"]),
+        (["--model.network_options={dropout: 2, hidden: [4]}"], ["dropout", "2"]),
         (["--model.network=conv4", "--model.network_options={}"], ["8x8", "too small"]),
         (["--model.pool_options.init=[1,2]"], ["init", "(4,)"]),
         (["--model.global_pool=max"], ["global_pool", "'max'"]),

@@ -74,8 +74,9 @@ class Experiment(LightningCLI):
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{key}": value for key, value in TRAINER_DEFAULTS.items()})
-        parser.add_subclass_arguments(Task, "model")  # defaults: config_files.DEFAULT_CLASSES
-        parser.add_subclass_arguments(ImageData, "data")
+        # Their defaults are config_files.DEFAULT_CLASSES.
+        parser.add_subclass_arguments(Task, "model", required=True)
+        parser.add_subclass_arguments(ImageData, "data", required=True)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_optimizer_args()
@@ -114,7 +115,10 @@ class Experiment(LightningCLI):
     def assemble(self) -> None:
         """Create the task, the DataModule and the schedule. No data is read."""
         torch.manual_seed(self.seed)  # the task and the data take their seed from here
-        self.config_init = self.parser.instantiate_classes(self.config)
+        try:
+            self.config_init = self.parser.instantiate_classes(self.config)
+        except ValueError as error:  # a constructor has refused its arguments
+            raise InputError(str(error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
         self.finetune, self.tracking = self.config_init.finetune, self.config_init.wandb
 
