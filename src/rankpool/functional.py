@@ -1,12 +1,18 @@
 """Rank pooling as functions: sort each window, largest first, and sum it with given weights."""
 
+import functools
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from rankpool.errors import InputError
 from rankpool.ops import rank_pool
-from rankpool.ops.geometry import Size, Window, check_input, make_window, whole_map
+from rankpool.ops.geometry import Size, check_input, make_window, whole_map
 
 __all__ = ["global_rank_pool2d", "rank_pool1d", "rank_pool2d", "rank_pool3d"]
+
+_SIMPLE_TYPES = {int, bool, type(None)}
 
 
 def rank_pool1d(
@@ -20,8 +26,7 @@ def rank_pool1d(
     backend: str | None = None,
 ) -> Tensor:
     """Rank pooling of (N, C, L) or (C, L). See `rank_pool2d`."""
-    window = make_window(1, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(x, weights, window, backend)
+    return _pool(x, weights, backend, 1, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def rank_pool2d(
@@ -49,8 +54,7 @@ def rank_pool2d(
         backend: "numba" (CPU), "triton" (CUDA) or "reference" (any device). The default is the
             fastest for the device of x.
     """
-    window = make_window(2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(x, weights, window, backend)
+    return _pool(x, weights, backend, 2, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def rank_pool3d(
@@ -64,8 +68,7 @@ def rank_pool3d(
     backend: str | None = None,
 ) -> Tensor:
     """Rank pooling of (N, C, D, H, W) or (C, D, H, W). See `rank_pool2d`."""
-    window = make_window(3, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(x, weights, window, backend)
+    return _pool(x, weights, backend, 3, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 def global_rank_pool2d(x: Tensor, weights: Tensor, backend: str | None = None) -> Tensor:
@@ -73,11 +76,18 @@ def global_rank_pool2d(x: Tensor, weights: Tensor, backend: str | None = None) -
 
     The weights, (m,) or (C, m) for any m, are stretched to the map's H * W ranks.
     """
+    if isinstance(x, torch.fx.Proxy):
+        return x.tracer.create_proxy("call_function", global_rank_pool2d, (x, weights, backend), {})
     check_input(x, 2)
     return rank_pool(x, weights, whole_map(x.shape[-2:]), backend)
 
 
-def _pool(x: Tensor, weights: Tensor, window: Window, backend: str | None) -> Tensor:
+_remembered_window = functools.lru_cache(maxsize=256, typed=True)(make_window)
+
+
+def _pool(x: Tensor, weights: Tensor, backend: str | None, *geometry: Any) -> Tensor:
+    is_simple = not torch.compiler.is_compiling() and set(map(type, geometry)) <= _SIMPLE_TYPES
+    window = _remembered_window(*geometry) if is_simple else make_window(*geometry)
     if isinstance(weights, Tensor) and weights.dim() and weights.shape[-1] != window.cells:
         raise InputError(
             f"kernel_size {window.kernel_size} needs {window.cells} weights, one per rank, "

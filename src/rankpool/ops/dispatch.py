@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rankpool.errors import InputError
-from rankpool.ops import fused, library, reference
+from rankpool.ops import library, portable, reference
+from rankpool.ops.fused import Fused, default_backend
 from rankpool.ops.geometry import Window, check_input
 
 BACKENDS = ("numba", "triton", "reference")
@@ -18,27 +19,49 @@ _SUM_TYPES = {
     torch.float16: torch.float32,
 }
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_MOST_REMEMBERED = 1024
+_remembered: dict[tuple[Any, ...], Fused] = {}  # eager calls that have passed the checks
 
 
 def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = None) -> Tensor:
     """Rank pooling with weights (m,) or (channels, m) of any length m, stretched to each window."""
+    is_eager = _is_plain_eager(x, weights)
+    if is_eager and (fused := _remembered.get(_signature(x, weights, window, backend))):
+        return _run_eagerly(fused, x, weights)
     if isinstance(x, torch.fx.Proxy):
         return x.tracer.create_proxy("call_function", rank_pool, (x, weights, window, backend), {})
-    dims = window.dims
-    check_input(x, dims)
-    if x.dim() == dims + 1:
+    check_input(x, window.dims)
+    if x.dim() == window.dims + 1:
         return rank_pool(x.unsqueeze(0), weights, window, backend).squeeze(0)
-    weights = _checked_weights(x, weights)
+    checked = _checked_weights(x, weights)
+    if checked is not weights:
+        return rank_pool(x, checked, window, backend)
     if backend is not None and backend not in BACKENDS:
         raise InputError(f"Unknown back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    if (backend or fused.default_backend(x.device)) == "reference":
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # the older exporter
+        return portable.rank_pool(x, weights, window)
+    if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)
-    if not _is_plain_eager(x, weights):
+    if not is_eager or x.is_meta:
         return library.pool(x, None, weights, *window, backend)
-    kernels, problem = fused.load_backend(backend, x.device), fused.problem_of(x, weights, window)
+    fused = Fused(x, weights, window, backend)
+    if x.is_cuda:
+        fused.stretcher.keep_on(x.device)
+    if len(_remembered) >= _MOST_REMEMBERED:
+        _remembered.clear()
+    _remembered[_signature(x, weights, window, backend)] = fused
+    return _run_eagerly(fused, x, weights)
+
+
+def _signature(x: Tensor, weights: Tensor, window: Window, backend: str | None) -> tuple[Any, ...]:
+    of_weights = weights.shape, weights.dtype, weights.device
+    return x.shape, x.stride(), x.dtype, x.device, of_weights, window, backend
+
+
+def _run_eagerly(fused: Fused, x: Tensor, weights: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
-        return _EagerPool.apply(x, weights, (kernels, problem, backend))
-    return fused.forward(kernels, problem, x, None, weights)
+        return _apply_eagerly(x, weights, fused)
+    return fused.forward(x, None, weights)
 
 
 def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
@@ -81,15 +104,19 @@ class _EagerPool(torch.autograd.Function):
     """Goes round the dispatcher, whose Python kernels cost more than pooling a small input does."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor, route: tuple[Any, ...]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weights: Tensor, fused: Fused) -> Tensor:
         ctx.save_for_backward(x, weights)
-        ctx.route = kernels, problem, _ = route
-        return fused.forward(kernels, problem, x, None, weights)
+        ctx.fused = fused
+        return fused.forward(x, None, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weights = ctx.saved_tensors
-        kernels, problem, backend = ctx.route
+        (x, weights), fused = ctx.saved_tensors, ctx.fused
         if torch.is_grad_enabled() or not _is_plain_eager(grad, x):
-            return *library.unpool(grad, x, None, weights, *problem.window, backend), None
-        return *fused.backward(kernels, problem, grad, x, None, weights), None
+            window = fused.problem.window
+            return *library.unpool(grad, x, None, weights, *window, fused.backend), None
+        return *fused.backward(grad, x, None, weights), None
+
+
+# `Function.apply` only adds checks for `torch.func`, which `_is_plain_eager` has made.
+_apply_eagerly = super(torch.autograd.Function, _EagerPool).apply  # type: ignore[misc]

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from rankpool.ops import fused, reference
+from rankpool.ops import portable
+from rankpool.ops.fused import Fused
 from rankpool.ops.geometry import Window, is_channels_last
 from rankpool.ops.problem import layout
 
@@ -47,18 +48,15 @@ def _check(x: Tensor, order: Tensor | None, weights: Tensor) -> None:
 
 def _pool(x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any) -> Tensor:
     _check(x, order, weights)
-    problem = fused.problem_of(x, weights, _window(settings))
-    return fused.forward(fused.load_backend(settings[-1], x.device), problem, x, order, weights)
+    return Fused(x, weights, _window(settings), settings[-1]).forward(x, order, weights)
 
 
 def _unpool(
     grad: Tensor, x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     _check(x, order, weights)
-    problem = fused.problem_of(x, weights, _window(settings))
-    grad = grad.to(x).expand(problem.output_layout[0])
-    backend = fused.load_backend(settings[-1], x.device)
-    return fused.backward(backend, problem, grad, x, order, weights)
+    fused = Fused(x, weights, _window(settings), settings[-1])
+    return fused.backward(grad.to(x).expand(fused.problem.output_layout[0]), x, order, weights)
 
 
 def _empty_like(x: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -243,4 +241,4 @@ _register(unpool, _unpool, _Unpool)
 @torch._decomp.register_decomposition(pool)
 def _in_plain_operators(x: Tensor, order: None, weights: Tensor, *settings: Any) -> Tensor:
     """What the ONNX exporter puts in the operator's place."""
-    return reference.rank_pool(x, weights, _window(settings))
+    return portable.rank_pool(x, weights, _window(settings))

@@ -13,7 +13,7 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window) -> Tensor:
     """Sort each window of x (N, C, *spatial), largest first, and sum it with weights ([C,] m)."""
     cells = unfold(x.to(weights.dtype), window, fill=-math.inf)  # (N, C, *output_size, n)
     real = real_mask(x, window)
-    if any(window.padding):
+    if any(window.padding) or window.ceil_mode:
         # Padding goes last, so that it loses its ties with a real -inf.
         real_first = real.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
         cells = cells.gather(-1, real_first.expand_as(cells))

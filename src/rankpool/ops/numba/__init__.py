@@ -1,31 +1,26 @@
-"""The CPU back end. `tiles` pools any geometry, and `two_by_two` is a shortcut for the commonest."""
+"""The CPU back end.
+
+`plan` cuts a problem into tasks, and `kernel` runs them on torch's threads. Each thread's `worker`
+splits its tasks into `regions` of like windows, whose pooling is in `small_window` and `any_window`.
+"""
 
 import ctypes
 import functools
-import math
 import mmap
 import sys
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from rankpool.ops.numba import tile_plan, tiles, two_by_two
-from rankpool.ops.numba.launch import Kernel
+from rankpool.ops.numba.kernel import Kernel
 from rankpool.ops.problem import Problem
 
-MOST_CHUNKS = 256
-LEAST_CHUNK_WORK = 1 << 14  # cells of windows; less is not worth waking a thread for
+MOST_UNROLLED_CELLS = 27
 FRESH_MAPPING_BYTES = 32 << 20  # from this size on, glibc maps new pages for every allocation
 
 
 def forward(problem: Problem, x: Tensor, order: Tensor | None, table: Tensor, out: Tensor) -> None:
-    kernel = _kernel(problem, order is not None, "forward")
     _ask_for_huge_pages(out)
-    ranked = x if order is None else order
-    kernel(
-        x.data_ptr(), ranked.data_ptr(), table.data_ptr(), out.data_ptr(), 0, order is not None, 0
-    )
+    _run(problem, x, order, table, out.data_ptr())
 
 
 def backward(
@@ -37,34 +32,38 @@ def backward(
     grad_x: Tensor,
     grad_table: Tensor,
 ) -> None:
-    kernel = _kernel(problem, order is not None, "backward")
     _ask_for_huge_pages(grad_x)
-    totals = np.zeros((kernel.chunks, *grad_table.shape))
-    ranked = x if order is None else order
-    kernel(
-        x.data_ptr(),
-        ranked.data_ptr(),
-        table.data_ptr(),
-        grad_out.data_ptr(),
-        grad_x.data_ptr(),
-        order is not None,
-        totals.ctypes.data,
-    )
-    with np.errstate(all="ignore"):
-        grad_table.numpy()[...] = totals.sum(0)
+    _run(problem, x, order, table, grad_out.data_ptr(), grad_x.data_ptr(), grad_table.data_ptr())
+
+
+def _run(
+    problem: Problem, x: Tensor, order: Tensor | None, table: Tensor, out: int, *grads: int
+) -> None:
+    if problem.weight_sets > 1:
+        table = table.view(problem.weight_sets, -1).T.contiguous()
+    addresses = x.data_ptr(), (x if order is None else order).data_ptr(), table.data_ptr(), out
+    quick = _quick_kernel(problem, bool(grads)) if order is None else None
+    if quick is None or not quick.run(*addresses, *grads):
+        _general_kernel(problem, bool(grads), order is not None).run(*addresses, *grads)
 
 
 @functools.lru_cache(maxsize=512)
-def _kernel(problem: Problem, has_order: bool, direction: str) -> Kernel:
-    shortcut = two_by_two.suits(problem) and not has_order
-    plan = two_by_two.make_plan(problem) if shortcut else tile_plan.make_plan(problem, has_order)
-    table_size = math.prod(problem.table_shape)
-    work = math.prod(problem.output_layout[0]) * problem.window.cells
-    # Every chunk keeps a gradient of the table, and together they should stay small.
-    affordable = max(math.prod(problem.input_layout[0]) // 32, 1 << 16) // table_size
-    chunks = max(1, min(plan.tasks, MOST_CHUNKS, work // LEAST_CHUNK_WORK, max(affordable, 4)))
-    task = getattr(two_by_two if shortcut else tiles, direction)
-    return Kernel(task, problem.dtype, plan, table_size, chunks)
+def _quick_kernel(problem: Problem, backward: bool) -> Kernel | None:
+    window = problem.window
+    # Global pooling would be unrolled anew for every size of map.
+    is_global = window.kernel_size == problem.size and window.stride == (1,) * window.dims
+    if (
+        window.cells > MOST_UNROLLED_CELLS
+        or 0 in problem.counts
+        or (is_global and not any(window.padding))
+    ):
+        return None
+    return Kernel(problem, backward, unrolled=True, has_order=False)
+
+
+@functools.lru_cache(maxsize=512)
+def _general_kernel(problem: Problem, backward: bool, has_order: bool) -> Kernel:
+    return Kernel(problem, backward, unrolled=False, has_order=has_order)
 
 
 def _ask_for_huge_pages(tensor: Tensor) -> None:

@@ -1,7 +1,7 @@
-"""How numbers are held: in tensors as one of four float types, and while sorting as integer keys.
+"""How numbers are held: in tensors as one of four float types, and in a sort as integer keys.
 
-A key is an integer that orders as its float does. Both zeros share a key, every NaN has the
-largest key, and padding has the smallest, below -inf. So the sorts need no special cases.
+A key is an integer that orders as its float does. Both zeros share a key, and every NaN has the
+largest one, so sorting keys needs no special cases.
 """
 
 import math
@@ -19,6 +19,10 @@ STORAGE = {
     torch.float16: types.uint16,
 }
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of float32 and float16
+
+
+def sum_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 
 def read(pointer: Pointer, count: Value) -> Value:
@@ -48,18 +52,15 @@ def to_key(value: Value) -> Value:
     return where(magnitude > value.like(math.inf).as_bits(), largest, signed)
 
 
-def padding_key(like: Value) -> Value:
-    """The key below all others, for floats of this type. `from_key` turns it into zero."""
-    bits = like.as_bits()
-    return bits.like(-_largest(bits) - 1)
+def lowest_key(like: Value) -> Value:
+    """A key below that of -inf."""
+    return like.like(-_largest(like) - 1)
 
 
-def from_key(key: Value, weight: Value | None = None) -> Value:
+def from_key(key: Value, weight: Value) -> Value:
     """The float of a key, except that an infinity under a weight of zero is dropped."""
     magnitude = where(key < 0, -key, key)
     value = (magnitude | key & (-_largest(key) - 1)).as_float()
-    if weight is None:
-        return value
     return where(weight.equals(0) & magnitude.equals(value.like(math.inf).as_bits()), 0, value)
 
 

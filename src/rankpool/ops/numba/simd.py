@@ -8,7 +8,8 @@ Only generic LLVM instructions are used, so the kernels run on any CPU that Numb
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +22,8 @@ from numba.extending import intrinsic
 CPU_FEATURES = numba.config.CPU_FEATURES
 if CPU_FEATURES is None:
     CPU_FEATURES = get_host_cpu_features()
-LANES = 16 if "+avx512f" in CPU_FEATURES else 8
+HAS_AVX512 = "+avx512bw" in CPU_FEATURES
+LANES = 16 if HAS_AVX512 else 8
 
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 FLOAT32, FLOAT64 = ir.FloatType(), ir.DoubleType()
@@ -62,8 +64,10 @@ class Value:
     __add__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
+    __floordiv__ = _operator("sdiv")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
+    __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("ashr")
     __lt__ = _comparison("<")
@@ -107,7 +111,7 @@ class Value:
     def broadcast(self) -> Value:
         """This scalar in every lane."""
         first = self.builder.insert_element(_vector(self.llvm.type)(None), self.llvm, INT32(0))
-        return shuffle(self.emitted(first), self.emitted(first), [0] * LANES)
+        return shuffle([self.emitted(first)], [0] * LANES)
 
 
 Operand = Value | float
@@ -125,34 +129,67 @@ def maximum(a: Value, b: Operand) -> Value:
     return where(a < b, b, a)
 
 
+def ordered(a: Value, b: Value) -> tuple[Value, Value]:
+    """The larger and the smaller of two floats. If one is NaN, both still come back."""
+    if not HAS_AVX512 or a.element != FLOAT32:
+        return where(a > b, a, b), where(b < a, b, a)
+    # The three-way xor is one instruction, which runs on ports that comparisons leave idle.
+    name, as_configured = "llvm.x86.avx512.max.ps.512", INT32(4)
+    larger = a.emitted(_call(a.builder, name, a.llvm.type, a.llvm, b.llvm, as_configured))
+    return larger, (a.as_bits() ^ b.as_bits() ^ larger.as_bits()).as_float()
+
+
+def any_nan(vector: Value) -> Value:
+    builder = vector.builder
+    mask = builder.fcmp_unordered("uno", vector.llvm, vector.llvm)
+    return vector.emitted(_call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), mask))
+
+
+def can_permute(indices: Value, choices: int) -> bool:
+    return HAS_AVX512 and indices.element == INT32 and choices <= 2 * LANES
+
+
+def permute(low: Value, high: Value, indices: Value) -> Value:
+    """The indexed lanes of low and high laid end to end, where `can_permute`."""
+    name = "llvm.x86.avx512.vpermi2var.ps.512"
+    return low.emitted(_call(low.builder, name, low.llvm.type, low.llvm, indices.llvm, high.llvm))
+
+
 def multiply_add(a: Value, b: Value, c: Operand) -> Value:
     """a * b + c, as one instruction where the CPU has it."""
     name = f"llvm.fmuladd.{_suffix(a.element)}"
     return a.emitted(_call(a.builder, name, a.llvm.type, a.llvm, b.llvm, a.like(c).llvm))
 
 
-def shuffle(a: Value, b: Value, picks: Sequence[int]) -> Value:
-    """The given lanes of a and b laid end to end."""
-    return a.emitted(a.builder.shuffle_vector(a.llvm, b.llvm, _vector(INT32)(list(picks))))
-
-
-def interleave(a: Value, b: Value) -> tuple[Value, Value]:
-    """a0 b0 a1 b1 ..., as two vectors."""
-    picks = [lane + side * LANES for lane in range(LANES) for side in (0, 1)]
-    return shuffle(a, b, picks[:LANES]), shuffle(a, b, picks[LANES:])
-
-
-def deinterleave(a: Value, b: Value) -> tuple[Value, Value]:
-    """The even and the odd lanes of a and b laid end to end."""
-    return shuffle(a, b, range(0, 2 * LANES, 2)), shuffle(a, b, range(1, 2 * LANES, 2))
+def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+    """The given lanes of some vectors laid end to end."""
+    result, *others = vectors
+    sources = [pick % LANES for pick in picks]
+    for number, vector in enumerate(others or [result], start=1):
+        mask = [
+            LANES + pick % LANES if pick // LANES == number else source
+            for source, pick in zip(sources, picks, strict=True)
+        ]
+        merged = result.builder.shuffle_vector(result.llvm, vector.llvm, _vector(INT32)(mask))
+        result, sources = result.emitted(merged), list(range(LANES))
+    return result
 
 
 def transpose(rows: list[Value]) -> list[Value]:
     """The columns of a square of LANES vectors."""
-    half = LANES // 2
-    for _ in range(half.bit_length()):
-        rows = [row for i in range(half) for row in interleave(rows[i], rows[i + half])]
+    zipped = [lane + side * LANES for lane in range(LANES) for side in (0, 1)]
+    for _ in range(LANES.bit_length() - 1):
+        pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+        rows = [shuffle(pair, zipped[at : at + LANES]) for pair in pairs for at in (0, LANES)]
     return rows
+
+
+def opaque(value: Value) -> Value:
+    """The same value, hidden from the optimiser."""
+    slot = cgutils.alloca_once_value(value.builder, value.llvm)
+    escape = ir.InlineAsm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", True)
+    value.builder.call(escape, [slot])
+    return value.emitted(value.builder.load(slot))
 
 
 def first_lanes(count: Value) -> Value:
@@ -164,7 +201,7 @@ def first_lanes(count: Value) -> Value:
 def sum_lanes(vector: Value) -> Value:
     """The scalar sum of a vector, added up in a fixed order."""
     for level in range(1, LANES.bit_length()):
-        vector += shuffle(vector, vector, [lane ^ (LANES >> level) for lane in range(LANES)])
+        vector += shuffle([vector], [lane ^ (LANES >> level) for lane in range(LANES)])
     return vector.lane(0)
 
 
@@ -188,6 +225,10 @@ class Pointer:
     def __setitem__(self, index: Operand, value: Value) -> None:
         self.builder.store(value.llvm, (self + index * LANES)._as_vector(), align=1)
 
+    def viewed_as(self, element: ir.Type) -> Pointer:
+        address = self.builder.bitcast(self.llvm, element.as_pointer())
+        return Pointer(self.builder, address, types.none, element)
+
     def scalar(self) -> Value:
         return Value(self.builder, self.builder.load(self.llvm))
 
@@ -197,28 +238,73 @@ class Pointer:
     def load(self, count: Value) -> Value:
         """Up to `count` elements, then zeros. Memory past them is not touched."""
         kind = _vector(self.element)
-        result = cgutils.alloca_once(self.builder, kind)
-        with self.builder.if_else((count < LANES).llvm) as (partial, whole):
-            with partial:
-                name = f"llvm.masked.load.{_suffix(self.element)}.p0"
-                arguments = self._as_vector(), INT32(1), first_lanes(count).llvm, kind(None)
-                self.builder.store(_call(self.builder, name, kind, *arguments), result)
-            with whole:
-                self.builder.store(self[0].llvm, result)
-        return Value(self.builder, self.builder.load(result))
+        name = f"llvm.masked.load.{_suffix(self.element)}.p0"
+        arguments = self._as_vector(), INT32(1), first_lanes(count).llvm, kind(None)
+        result = Variable(count.emitted(kind(None)))
+        _masked_or_whole(
+            count,
+            lambda: result.set(count.emitted(_call(self.builder, name, kind, *arguments))),
+            lambda: result.set(self[0]),
+        )
+        return result.get()
 
     def store(self, value: Value, count: Value) -> None:
         """Write up to `count` elements."""
-        with self.builder.if_else((count < LANES).llvm) as (partial, whole):
-            with partial:
-                name = f"llvm.masked.store.{_suffix(self.element)}.p0"
-                arguments = value.llvm, self._as_vector(), INT32(1), first_lanes(count).llvm
-                _call(self.builder, name, ir.VoidType(), *arguments)
-            with whole:
-                self[0] = value
+        name = f"llvm.masked.store.{_suffix(self.element)}.p0"
+        arguments = value.llvm, self._as_vector(), INT32(1), first_lanes(count).llvm
+        _masked_or_whole(
+            count,
+            lambda: _call(self.builder, name, ir.VoidType(), *arguments),
+            lambda: self.__setitem__(0, value),
+        )
+
+    def prefetch(self) -> None:
+        """Start to fetch this address, which need not be valid, into the cache."""
+        address = self.builder.bitcast(self.llvm, cgutils.voidptr_t)
+        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), address, *map(INT32, (0, 3, 1)))
 
     def _as_vector(self) -> ir.Value:
         return self.builder.bitcast(self.llvm, _vector(self.element).as_pointer())
+
+
+def gather(places: Sequence[Pointer]) -> Value:
+    """The vector of the elements at LANES addresses."""
+    builder, vector = places[0].builder, _vector(places[0].element)(None)
+    for lane, place in enumerate(places):
+        vector = builder.insert_element(vector, place.scalar().llvm, INT32(lane))
+    return Value(builder, vector)
+
+
+def _masked_or_whole(count: Value, masked: Callable[[], Any], whole: Callable[[], Any]) -> None:
+    if HAS_AVX512:  # masks are cheap, and LLVM drops those that it can see are full
+        masked()
+        return
+    with count.builder.if_else((count < LANES).llvm) as (if_partial, if_whole):
+        with if_partial:
+            masked()
+        with if_whole:
+            whole()
+
+
+class Variable:
+    """A value that changes inside a loop or a branch."""
+
+    def __init__(self, initial: Value):
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once_value(self._builder, initial.llvm)
+
+    def get(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    def set(self, value: Value) -> None:
+        self._builder.store(value.llvm, self._slot)
+
+
+@contextlib.contextmanager
+def loop(stop: Value, step: int = 1) -> Iterator[Value]:
+    """A loop over range(0, stop, step) at run time, whose body is the `with` block."""
+    with cgutils.for_range_slice(stop.builder, INT64(0), stop.llvm, INT64(step)) as (index, _):
+        yield stop.emitted(index)
 
 
 def traced(function: Callable[..., None]) -> Any:
@@ -231,24 +317,38 @@ def traced(function: Callable[..., None]) -> Any:
 
         return types.void(types.StarArgTuple.from_types(arguments)), emit
 
-    typer.__name__ = function.__name__
     return intrinsic(typer)
 
 
 @intrinsic
-def advance(typing_context: Any, pointer: types.CPointer, elements: types.Integer) -> Any:
-    """`pointer + elements` in jitted code."""
+def words_at(typing_context: Any, address: types.Integer) -> Any:
+    """An address as a pointer to int64, in jitted code."""
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
-        return builder.gep(values[0], [values[1]])
+        return builder.inttoptr(values[0], INT64.as_pointer())
 
-    return pointer(pointer, types.int64), emit
+    return types.CPointer(types.int64)(address), emit
+
+
+@traced
+def zero_bytes(address: Value, count: Value) -> None:
+    cgutils.memset(count.builder, _bytes_at(address), count.llvm, 0)
+
+
+@traced
+def move_bytes(target: Value, source: Value, count: Value) -> None:
+    cgutils.raw_memmove(count.builder, _bytes_at(target), _bytes_at(source), count.llvm, 1)
+
+
+def _bytes_at(address: Value) -> ir.Value:
+    return address.builder.inttoptr(address.llvm, cgutils.voidptr_t)
 
 
 def _symbolic(context: Any, builder: ir.IRBuilder, kind: types.Type, llvm: ir.Value) -> Any:
     if isinstance(kind, types.BaseTuple):
         members = zip(kind, cgutils.unpack_tuple(builder, llvm), strict=True)
-        return tuple(_symbolic(context, builder, *member) for member in members)
+        values = [_symbolic(context, builder, *member) for member in members]
+        return kind.instance_class(*values) if isinstance(kind, types.BaseNamedTuple) else values
     if isinstance(kind, types.CPointer):
         return Pointer(builder, llvm, kind.dtype, context.get_data_type(kind.dtype))
     return Value(builder, llvm)
