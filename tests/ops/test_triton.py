@@ -15,7 +15,7 @@ from rankpool.ops.problem import describe
 triton = pytest.importorskip("triton")
 
 from rankpool.ops import triton as backend  # noqa: E402
-from rankpool.ops.triton import bitonic, tiles, unrolled  # noqa: E402
+from rankpool.ops.triton import bitonic, stencil, tiles, unrolled  # noqa: E402
 
 # The interpreter computes with NumPy, which warns about infinities and about idle lanes.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -244,7 +244,7 @@ def test_networks_sort(n):
     # A network that sorts all sequences of zeros and ones sorts everything. Past 16, sample them.
     codes = torch.arange(1 << n) if n <= 16 else torch.randint(1 << n, (1 << 14,))
     bits = [codes >> i & 1 for i in range(n)]
-    for a, b in unrolled.merge_exchange(n):
+    for a, b in stencil.merge_exchange(n):
         bits[a], bits[b] = bits[a] | bits[b], bits[a] & bits[b]
     assert (torch.stack(bits).diff(dim=0) <= 0).all()
 

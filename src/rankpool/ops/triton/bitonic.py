@@ -25,6 +25,7 @@ from rankpool.ops.triton.tiles import (
     ceil_div,
     count_real,
     drop_ignored,
+    is_global,
     make_tiling,
     program_share,
     sum_positions,
@@ -64,7 +65,7 @@ def plan_backward(problem: Problem) -> Callable[..., None]:
     groups = max(1, min(tiles, affordable, ceil_div(8192, blocks)))
     arguments = (*_geometry(problem), tiling, bits, *three_axes(periods), groups, turns > 1)
     launch = Launch(_backward, groups * blocks, warps, *arguments)
-    whole_map = window.kernel_size == problem.size and problem.counts == (window.cells,)
+    writes_every_cell = is_global(problem)
 
     def run(
         x: Tensor,
@@ -78,7 +79,7 @@ def plan_backward(problem: Problem) -> Callable[..., None]:
         total = grad_x
         if turns > 1 and grad_x.dtype != table.dtype:
             total = torch.zeros_like(grad_x, dtype=table.dtype)
-        elif not whole_map:
+        elif not writes_every_cell:
             total.zero_()
         for turn in range(turns):
             launch(x, order, table, grad_out, total, partial_sums, turn)
@@ -94,7 +95,10 @@ def _shape(problem: Problem) -> tuple[Tiling, int, int]:
     bits = max(2, (problem.window.cells - 1).bit_length())
     # Up to 512 slots, one warp sorts with no barriers. A thread holds 8 or 16 slots.
     warps = 1 if bits <= 9 else min(16, 1 << (bits - 8))
-    return make_tiling(problem, max(1, 256 >> bits)), bits, warps
+    tiling = make_tiling(problem, max(1, 256 >> bits))
+    if is_global(problem):  # its stride means nothing, so keep it from causing a compilation
+        tiling = tiling._replace(stride=(1,) * tiling.dims)
+    return tiling, bits, warps
 
 
 def _geometry(problem: Problem) -> tuple[object, ...]:
@@ -130,11 +134,11 @@ def _forward(
     tile, block, _ = program_share(channels, TILE)
     channel = block * TILE.channels + tl.arange(0, TILE.channels)[None, :, None]
     position = tile * TILE.positions + tl.arange(0, TILE.positions)[:, None, None]
-    image, point = unravel(position, out_size, TILE.dims)
+    image, point = unravel(position, out_size)
     live = (image < batch) & (channel < channels)
 
     REAL: tl.constexpr = table_ptr.dtype.element_ty
-    ranked, _, real = _ranked_window(
+    ranked, _, _ = _ranked_window(
         x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
         TILE, BITS, REAL, order_ptr is not None,
     )  # fmt: skip
@@ -172,9 +176,9 @@ def _backward(
         part, wanted = group * blocks + block, rank < cells
     partial_ptr += part.to(tl.int64) * (rows * cells) + rank
 
-    _, first = unravel(turn, period, TILE.dims)
+    _, first = unravel(turn, period)
     grid, positions = (), batch.to(group.dtype)
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(size)):
         grid += ((out_size[axis] - first[axis] + period[axis] - 1) // period[axis],)
         positions *= grid[axis]
     start = group * TILE.positions
@@ -182,9 +186,9 @@ def _backward(
         position = start + tl.arange(0, TILE.positions)[:, None, None]
         start += groups * TILE.positions
         live = (position < positions) & (channel < channels)
-        image, index = unravel(position, grid, TILE.dims)
+        image, index = unravel(position, grid)
         point = ()
-        for axis in tl.static_range(TILE.dims):
+        for axis in tl.static_range(len(size)):
             point += (first[axis] + index[axis] * period[axis],)
         ranked, offset, real = _ranked_window(
             x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
@@ -233,11 +237,11 @@ def _ranked_window(
     x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
     TILE: tl.constexpr, BITS: tl.constexpr, REAL: tl.constexpr, TRACK: tl.constexpr,
 ):  # fmt: skip
-    """Each slot's value after sorting (0 for padding), its offset if TRACK, and whether it is real."""
+    """Sort the slots: their values (0 for padding), offsets (if TRACK), and which are real."""
     slot = tl.arange(0, 1 << BITS)[None, None, :]
-    surplus, tap = unravel(slot, kernel, TILE.dims)
+    surplus, tap = unravel(slot, kernel)
     real, cell = live & (surplus == 0), ()
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(size)):
         start = point[axis] * TILE.stride[axis] - TILE.padding[axis]
         cell += (start + tap[axis].to(start.dtype) * TILE.dilation[axis],)
         real &= (cell[axis] >= 0) & (cell[axis] < size[axis])
@@ -245,21 +249,20 @@ def _ranked_window(
     values = tl.load((x_ptr if order_ptr is None else order_ptr) + offset, real, 0.0).to(REAL)
 
     # Integer keys have room below -inf for padding, and above +inf for NaN. Both zeros get 0.
-    KEY: tl.constexpr = tl.int64 if REAL == tl.float64 else tl.int32
+    KEY: tl.constexpr = tl.int64 if REAL.is_fp64() else tl.int32
     TOP: tl.constexpr = (1 << (KEY.primitive_bitwidth - 1)) - 1
     magnitude = tl.abs(values).to(KEY, bitcast=True)
     keys = tl.where(values != values, TOP, tl.where(values < 0, -magnitude, magnitude))
     keys = tl.where(real, keys, -TOP)
     if not TRACK:
-        keys, _ = _sort(keys, None, BITS)
-    elif KEY == tl.int32 and not TILE.wide:
+        keys, _ = _sort(keys, 0, BITS, False)
+    elif REAL.is_fp32() and not TILE.wide:
         # One 64-bit comparison is cheaper than two of 32 bits.
-        packed, _ = _sort(
-            keys.to(tl.int64) << 32 | (~offset).to(tl.uint32).to(tl.int64), None, BITS
-        )
+        packed = keys.to(tl.int64) << 32 | (~offset).to(tl.uint32).to(tl.int64)
+        packed, _ = _sort(packed, 0, BITS, False)
         keys, offset = (packed >> 32).to(tl.int32), ~packed.to(tl.int32)
     else:
-        keys, ties = _sort(keys, ~offset, BITS)
+        keys, ties = _sort(keys, ~offset, BITS, True)
         offset = ~ties
     real = keys != -TOP
     if order_ptr is None:
@@ -285,29 +288,29 @@ def _ranks(BITS: tl.constexpr):
 
 
 @triton.jit
-def _sort(keys, ties, BITS: tl.constexpr):
+def _sort(keys, ties, BITS: tl.constexpr, WITH_TIES: tl.constexpr):
     """A bitonic sort of integers, largest first, into the order of `_ranks`.
 
-    `ties`, unless None, is sorted along with the keys and decides between equal ones.
+    If WITH_TIES, `ties` is sorted along with the keys and decides between equal ones.
     """
     rank = _ranks(BITS)
     for stage in tl.static_range(1, BITS + 1):
         # Every other run has to ascend. With its bits inverted meanwhile, it can descend too.
         invert = -(rank >> stage & 1)
         keys ^= invert
-        if ties is not None:
+        if WITH_TIES:
             ties ^= invert
         for bit in tl.static_range(stage - 1, -1, -1):
             wants_larger = rank >> bit & 1 == 0
             rival = _partner(keys, 1 << (BITS - 1 - bit))
             larger = keys > rival
-            if ties is not None:
+            if WITH_TIES:
                 rival_ties = _partner(ties, 1 << (BITS - 1 - bit))
                 larger |= (keys == rival) & (ties > rival_ties)
                 ties = tl.where(larger == wants_larger, ties, rival_ties)
             keys = tl.where(larger == wants_larger, keys, rival)
         keys ^= invert
-        if ties is not None:
+        if WITH_TIES:
             ties ^= invert
     return keys, ties
 

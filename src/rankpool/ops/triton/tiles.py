@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: RUF005 (Triton has no starred expressions)
 """What the kernels share: how work is cut into tiles, addressed and launched.
 
 A tile is [positions, channels], where a position is an image and a point on a grid over it.
@@ -42,6 +43,11 @@ def batch_and_channels(problem: Problem) -> tuple[int, int]:
     if problem.channels_last or problem.weight_sets > 1:
         return problem.batch, problem.channels
     return problem.batch * problem.channels, 1
+
+
+def is_global(problem: Problem) -> bool:
+    """Whether the only window is the whole map."""
+    return problem.window.kernel_size == problem.size and not any(problem.window.padding)
 
 
 def make_tiling(problem: Problem, windows: int) -> Tiling:
@@ -100,11 +106,11 @@ def program_share(channels, TILE: tl.constexpr):
 
 
 @triton.jit
-def unravel(index, shape, DIMS: tl.constexpr):
+def unravel(index, shape):
     """Split a row-major index into the quotient by the whole shape, and a coordinate per axis."""
     UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32  # divides faster
     point = ()
-    for axis in tl.static_range(DIMS - 1, -1, -1):
+    for axis in tl.static_range(len(shape) - 1, -1, -1):
         outer = (index.to(UNSIGNED) // shape[axis].to(UNSIGNED)).to(index.dtype)
         point = (index - outer * shape[axis],) + point
         index = outer
@@ -115,7 +121,7 @@ def unravel(index, shape, DIMS: tl.constexpr):
 def address(image, channel, point, shape, channels, TILE: tl.constexpr):
     """The offset of an element in a dense batch whose spatial size is `shape`."""
     offset = image if TILE.channels_last else image * channels + channel
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(point)):
         offset = offset * shape[axis] + point[axis]
     return offset * channels + channel if TILE.channels_last else offset
 
@@ -131,7 +137,7 @@ def sum_positions(values, TILE: tl.constexpr):
 def count_real(point, size, kernel, TILE: tl.constexpr):
     """How many cells of the window at this point of the output lie inside the map."""
     count = 1
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(point)):
         start = point[axis] * TILE.stride[axis] - TILE.padding[axis]
         first = (tl.maximum(-start, 0) + TILE.dilation[axis] - 1) // TILE.dilation[axis]
         stop = (size[axis] - start + TILE.dilation[axis] - 1) // TILE.dilation[axis]

@@ -1,4 +1,5 @@
 # mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: RUF005 (Triton has no starred expressions)
 """Kernels for small windows: a thread holds a window in registers, as a tuple of tiles.
 
 Forward, a thread sorts its window with a network and sums it. Backward, it owns a patch of the
@@ -7,19 +8,16 @@ touches the patch and counts the ranks of its cells in each. So each input gradi
 once, with no atomics and no saved ranks.
 """
 
-import functools
-import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from rankpool.ops.geometry import Window
 from rankpool.ops.problem import Problem
+from rankpool.ops.triton.stencil import make_stencil
 from rankpool.ops.triton.tiles import (
     SIZES,
     Launch,
@@ -29,6 +27,7 @@ from rankpool.ops.triton.tiles import (
     ceil_div,
     count_real,
     drop_ignored,
+    is_global,
     make_tiling,
     program_share,
     sum_positions,
@@ -40,27 +39,11 @@ from rankpool.ops.triton.tiles import (
 WARPS = 4
 ENOUGH_PROGRAMS = 2048  # about two waves on an H100
 MAX_TILES_PER_PROGRAM = 8
-Point = tuple[int, ...]
-
-
-class Stencil(NamedTuple):
-    """The cells that a thread loads, relative to the corner of its patch, and their roles."""
-
-    kernel: Point
-    repeat: Point  # how many windows the thread owns along each axis
-    owned: int
-    cells: tuple[Point, ...]  # row-major, which is the order of ties
-    shifts: tuple[Point, ...]  # the windows, relative to the first; those that it owns lead
-    members: tuple[tuple[int, ...], ...]  # for each window, its cells
-    network: tuple[tuple[int, int], ...]  # comparators that sort a window
-    patch: tuple[int, ...]  # the cells whose gradient the thread writes
-    covers: tuple[tuple[bool, ...], ...]  # for each of those, which windows hold it
-    rivals: tuple[tuple[bool, ...], ...]  # and which other cells share a window with it
 
 
 def suits_forward(problem: Problem) -> bool:
     """Whether a window fits into registers. Global windows would compile for each map size."""
-    return problem.window.cells <= 32 and problem.window.kernel_size != problem.size
+    return problem.window.cells <= (4 if is_global(problem) else 32)
 
 
 def suits_backward(problem: Problem) -> bool:
@@ -108,64 +91,6 @@ def plan_backward(problem: Problem) -> Callable[..., None]:
     return run
 
 
-@functools.lru_cache(maxsize=256)
-def make_stencil(window: Window, with_patch: bool) -> Stencil:
-    """A thread's own windows alone, or its patch with every window that touches it."""
-    axes, stride = range(window.dims), window.stride
-    taps = [
-        range(-window.padding[a], window.span[a] - window.padding[a], window.dilation[a])
-        for a in axes
-    ]
-    # Two overlapping windows, one above the other, share loads and index arithmetic.
-    stacked = (
-        window.dims == 2
-        and window.cells <= 9
-        and window.kernel_size[0] > stride[0]
-        and math.prod(stride) <= 4
-        and window.dilation[0] == 1
-    )
-    repeat = (2, 1) if stacked else (1,) * window.dims
-
-    shifts, patch = list(itertools.product(*map(range, repeat))), []
-    if with_patch:
-        patch = list(itertools.product(*(range(repeat[a] * stride[a]) for a in axes)))
-        touching = (
-            {i - tap // stride[a] for tap in taps[a] for i in range(repeat[a])} for a in axes
-        )
-        shifts += sorted(set(itertools.product(*touching)) - set(shifts))
-    windows = [
-        list(itertools.product(*([tap + shift[a] * stride[a] for tap in taps[a]] for a in axes)))
-        for shift in shifts
-    ]
-    cells = sorted(set(patch).union(*windows))
-    rivals = [{c for held in windows if own in held for c in held} - {own} for own in patch]
-    return Stencil(
-        kernel=window.kernel_size,
-        repeat=repeat,
-        owned=math.prod(repeat),
-        cells=tuple(cells),
-        shifts=tuple(shifts),
-        members=tuple(tuple(map(cells.index, held)) for held in windows),
-        network=merge_exchange(window.cells),
-        patch=tuple(map(cells.index, patch)),
-        covers=tuple(tuple(own in held for held in windows) for own in patch),
-        rivals=tuple(tuple(cell in others for cell in cells) for others in rivals),
-    )
-
-
-def merge_exchange(n: int) -> tuple[tuple[int, int], ...]:
-    """Batcher's sorting network for n values (Knuth, algorithm 5.2.2M)."""
-    pairs = []
-    top = p = (1 << (n - 1).bit_length()) // 2
-    while p:
-        q, r, d = top, 0, p
-        while d:
-            pairs += [(i, i + d) for i in range(n - d) if i & p == r]
-            q, r, d = q // 2, p, q - p
-        p //= 2
-    return tuple(pairs)
-
-
 def _tiling(problem: Problem, live_values: int) -> Tiling:
     """Give a thread as many positions as its registers hold, to keep many loads in flight."""
     registers = live_values * (2 if problem.dtype == torch.float64 else 1)
@@ -189,15 +114,13 @@ def _forward(
     weights_ptr = weight_set(table_ptr, channel, channels, TILE, len(COUNTS) * N)
 
     origin, steps = _patch_origin(image, channel, point, size, channels, TILE)
-    real = _real_cells(
-        live, point, size, TILE, STENCIL.cells, COUNTS[0] == N and STENCIL.owned == 1
-    )
-    values = _load_cells(x_ptr + origin, steps, real, STENCIL.cells, table_ptr.dtype.element_ty)
-    for w in tl.static_range(STENCIL.owned):
+    real = _real_cells(live, point, size, TILE, STENCIL, COUNTS[0] == N and len(STENCIL.owned) == 1)
+    values = _load_cells(x_ptr + origin, steps, real, STENCIL, table_ptr.dtype.element_ty)
+    for w in tl.static_range(len(STENCIL.owned)):
         exists, offset, row_start = _window(
             live, image, channel, point, size, out_size, channels, w, TILE, STENCIL, COUNTS
         )
-        ranked = _sort(values, STENCIL.members[w], STENCIL.network)
+        ranked = _sort(values, w, STENCIL)
         total = tl.where(ranked[0] != ranked[0], ranked[0], 0.0)  # a NaN counts under any weight
         for rank in tl.static_range(N):
             weight = tl.load(weights_ptr + row_start.to(tl.int32) + rank)
@@ -221,7 +144,7 @@ def _backward(
     channel = block * TILE.channels + tl.arange(0, TILE.channels)
     weights_ptr = weight_set(table_ptr, channel[None, :], channels, TILE, ENTRIES)
     entry = tl.arange(0, ENTRY_SLOTS)[None, :]
-    totals = tl.zeros((TILE.channels if TILE.per_channel else 1, ENTRY_SLOTS), REAL)
+    totals = tl.full((TILE.channels if TILE.per_channel else 1, ENTRY_SLOTS), 0, REAL)
 
     # The rules for NaN and infinities are dear, so only a program that meets one repeats with them.
     pending = True
@@ -263,19 +186,21 @@ def _sweep(
     N: tl.constexpr = len(STENCIL.members[0])
     REAL: tl.constexpr = weights_ptr.dtype.element_ty
     grid = ()
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(TILE.stride)):
         patches = (size[axis] + TILE.stride[axis] - 1) // TILE.stride[axis]
         grid += (tl.maximum(patches, out_size[axis]),)
-    probe, sums = tl.zeros((TILE.positions, TILE.channels), REAL), ()
+    probe, sums = tl.full((TILE.positions, TILE.channels), 0, REAL), ()
     for _ in tl.static_range(len(COUNTS) * N):
         sums += (probe,)
 
-    for tile in range(first_tile, first_tile + tiles):
+    tile = first_tile
+    while tile < first_tile + tiles:
         live, image, point = _locate(tile, positions, grid, TILE, STENCIL)
+        tile += 1
         live &= channel < channels
         origin, steps = _patch_origin(image, channel, point, size, channels, TILE)
-        real = _real_cells(live, point, size, TILE, STENCIL.cells, False)
-        values = _load_cells(x_ptr + origin, steps, real, STENCIL.cells, REAL)
+        real = _real_cells(live, point, size, TILE, STENCIL, False)
+        values = _load_cells(x_ptr + origin, steps, real, STENCIL, REAL)
 
         exists, grad_out, row_start = (), (), ()
         for w in tl.static_range(len(STENCIL.shifts)):
@@ -294,8 +219,8 @@ def _sweep(
             grads += (grad,)
         _store_patch(grad_x_ptr, origin, steps, grads, real, STENCIL, PAIRED)
 
-        for w in tl.static_range(STENCIL.owned):
-            ranked = _sort(values, STENCIL.members[w], STENCIL.network)
+        for w in tl.static_range(len(STENCIL.owned)):
+            ranked = _sort(values, w, STENCIL)
             sums = _accumulate(
                 sums, ranked, weights_ptr, exists[w], grad_out[w], row_start[w], COUNTS, CAREFUL
             )
@@ -328,6 +253,7 @@ def _cell_gradient(
 ):  # fmt: skip
     """The gradient of a cell of the patch, summed over the windows that hold it."""
     CELL: tl.constexpr = STENCIL.patch[INDEX]
+    WIDTH: tl.constexpr = STENCIL.kernel[-1]
     value = values[CELL]
     # Counting in floats moves the additions to the GPU's wider floating-point pipeline.
     beaten_by = ()
@@ -351,9 +277,9 @@ def _cell_gradient(
         if STENCIL.covers[INDEX][w]:
             entry = row_start[w]
             # Line by line, so that overlapping windows share their sums.
-            for first in tl.static_range(0, len(STENCIL.members[w]), STENCIL.kernel[-1]):
+            for first in tl.static_range(0, len(STENCIL.members[w]), WIDTH):
                 line = beaten_by[STENCIL.members[w][first]]
-                for i in tl.static_range(first + 1, first + STENCIL.kernel[-1]):
+                for i in tl.static_range(first + 1, first + WIDTH):
                     line += beaten_by[STENCIL.members[w][i]]
                 entry += line
             term = grad_out[w] * tl.load(weights_ptr + entry.to(tl.int32))
@@ -381,35 +307,35 @@ def _store_patch(
 def _patch_origin(image, channel, point, size, channels, TILE: tl.constexpr):
     """The offset of the patch's first cell, and the input's stride on each axis."""
     corner, steps = (), (channels if TILE.channels_last else 1,)
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(TILE.stride)):
         corner += (point[axis] * TILE.stride[axis],)
-    for axis in tl.static_range(TILE.dims - 1, 0, -1):
+    for axis in tl.static_range(len(size) - 1, 0, -1):
         steps = (steps[0] * size[axis].to(image.dtype),) + steps
     return address(image, channel, corner, size, channels, TILE), steps
 
 
 @triton.jit
-def _real_cells(live, point, size, TILE: tl.constexpr, CELLS: tl.constexpr, ALL: tl.constexpr):
+def _real_cells(live, point, size, TILE: tl.constexpr, STENCIL: tl.constexpr, ALL: tl.constexpr):
     """For each cell, whether it lies inside the map."""
     UNSIGNED: tl.constexpr = tl.uint64 if TILE.wide else tl.uint32  # one test for both ends
     real = ()
-    for i in tl.static_range(len(CELLS)):
+    for i in tl.static_range(len(STENCIL.cells)):
         inside = live
-        for axis in tl.static_range(0 if ALL else TILE.dims):
-            coordinate = point[axis] * TILE.stride[axis] + CELLS[i][axis]
+        for axis in tl.static_range(0 if ALL else len(size)):
+            coordinate = point[axis] * TILE.stride[axis] + STENCIL.cells[i][axis]
             inside &= coordinate.to(UNSIGNED) < size[axis].to(UNSIGNED)
         real += (inside,)
     return real
 
 
 @triton.jit
-def _load_cells(origin_ptr, steps, real, CELLS: tl.constexpr, REAL: tl.constexpr):
+def _load_cells(origin_ptr, steps, real, STENCIL: tl.constexpr, REAL: tl.constexpr):
     """The cells' values, with -inf for padding."""
     values = ()
-    for i in tl.static_range(len(CELLS)):
+    for i in tl.static_range(len(STENCIL.cells)):
         pointer = origin_ptr
         for axis in tl.static_range(len(steps)):
-            pointer += CELLS[i][axis] * steps[axis]
+            pointer += STENCIL.cells[i][axis] * steps[axis]
         values += (tl.load(pointer, real[i], float("-inf")).to(REAL),)
     return values
 
@@ -419,10 +345,10 @@ def _locate(tile, positions, grid, TILE: tl.constexpr, STENCIL: tl.constexpr):
     """For each position of a tile: whether it is in use, its image, and its first window."""
     position = tile * TILE.positions + tl.arange(0, TILE.positions)[:, None]
     threads, point = (), ()
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(TILE.stride)):
         threads += ((grid[axis] + STENCIL.repeat[axis] - 1) // STENCIL.repeat[axis],)
-    image, thread = unravel(position, threads, TILE.dims)
-    for axis in tl.static_range(TILE.dims):
+    image, thread = unravel(position, threads)
+    for axis in tl.static_range(len(TILE.stride)):
         point += (thread[axis] * STENCIL.repeat[axis],)
     return position < positions, image, point
 
@@ -435,20 +361,23 @@ def _window(
     """Whether a window exists, its offset in the output, and where its row of the table starts."""
     UNSIGNED: tl.constexpr = tl.uint64 if TILE.wide else tl.uint32  # one test for both ends
     exists, shifted = live, ()
-    for axis in tl.static_range(TILE.dims):
+    for axis in tl.static_range(len(TILE.stride)):
         shifted += (point[axis] + STENCIL.shifts[INDEX][axis],)
         exists &= shifted[axis].to(UNSIGNED) < out_size[axis].to(UNSIGNED)
     row_start = tl.zeros((1, 1), tl.float32)
     if len(COUNTS) > 1:
-        count = count_real(shifted, size, STENCIL.kernel, TILE)
+        KERNEL: tl.constexpr = STENCIL.kernel
+        count = count_real(shifted, size, KERNEL, TILE)
         for row in tl.static_range(1, len(COUNTS)):
             row_start = tl.where(count >= COUNTS[row], row * len(STENCIL.members[0]), row_start)
     return exists, address(image, channel, shifted, out_size, channels, TILE), row_start
 
 
 @triton.jit
-def _sort(cells, MEMBERS: tl.constexpr, NETWORK: tl.constexpr):
+def _sort(cells, INDEX: tl.constexpr, STENCIL: tl.constexpr):
     """A window's values, largest first. Only the maximum passes a NaN on, so NaN sorts first."""
+    MEMBERS: tl.constexpr = STENCIL.members[INDEX]
+    NETWORK: tl.constexpr = STENCIL.network
     values = ()
     for i in tl.static_range(len(MEMBERS)):
         values += (cells[MEMBERS[i]],)
