@@ -13,14 +13,12 @@ Sharing = Literal["layer", "channel"]
 
 
 class Pool(nn.Module):
-    """The base of this package's layers.
+    """The base of this package's layers. They read no values on the host, to suit CUDA graphs.
 
     Attributes:
-        capturable: Whether a training step through the layer can be replayed as a CUDA graph.
         trains_with_network: Whether `parameter_groups` treats the parameters as ordinary ones.
     """
 
-    capturable: ClassVar[bool] = True
     trains_with_network: ClassVar[bool] = False
 
 

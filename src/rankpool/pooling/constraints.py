@@ -1,6 +1,5 @@
 """Projected gradient descent, with nothing to add to a training loop."""
 
-import math
 import weakref
 from functools import cache
 from typing import Any
@@ -32,7 +31,7 @@ class Constrained(nn.Module):
         raise NotImplementedError
 
 
-def clip(values: Tensor, low: float, high: float = math.inf) -> Tensor:
+def clip(values: Tensor, low: float, high: float | None = None) -> Tensor:
     """`clamp` with a gradient on the bounds, which torch's lacks: a value can leave them again."""
     clipped = values.detach().clamp(low, high)
     return torch.where(clipped == values, values, clipped)

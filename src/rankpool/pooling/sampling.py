@@ -119,7 +119,20 @@ class FractionalMaxPool2d(Pool2d):
             min(side + self.overlap, length - count + 1)
             for side, length, count in zip(self.kernel_size, x.shape[2:], counts, strict=True)
         ]
+        if torch.compiler.is_exporting() and not self.training:
+            return _fixed_fractional_max(x, kernel, counts)
         offsets = x.new_full((*x.shape[:2], 2), 0.5)
         if self.training:
             offsets.uniform_()
         return torch.ops.aten.fractional_max_pool2d(x, kernel, counts, offsets)[0]
+
+
+def _fixed_fractional_max(x: Tensor, kernel: list[int], counts: tuple[int, ...]) -> Tensor:
+    """torch's fractional max pooling at offsets of 0.5, in operators that ONNX has."""
+    for axis, side, count in zip((2, 3), kernel, counts, strict=True):
+        last = x.shape[axis] - side
+        step = last / max(count - 1, 1)
+        places = (torch.arange(count - 1, dtype=x.dtype, device=x.device) + 0.5) * step
+        starts = F.pad(places.long() - int(step / 2), (0, 1), value=last)
+        x = x.index_select(axis, (starts[:, None] + torch.arange(side, device=x.device)).flatten())
+    return F.max_pool2d(x, kernel)
