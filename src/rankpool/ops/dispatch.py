@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from rankpool.errors import InputError
-from rankpool.ops import library, portable, reference
+from rankpool.ops import exporting, library, portable, reference
 from rankpool.ops.fused import Fused, default_backend
 from rankpool.ops.geometry import Window, check_input
 
@@ -38,8 +38,11 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = 
         return rank_pool(x, checked, window, backend)
     if backend is not None and backend not in BACKENDS:
         raise InputError(f"Unknown back end {backend!r}. Choose from {', '.join(BACKENDS)}.")
-    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():  # the older exporter
-        return portable.rank_pool(x, weights, window)
+    if torch.jit.is_tracing():  # TorchScript cannot record the operator's symbolic sizes
+        plain = portable if torch.onnx.is_in_onnx_export() else reference
+        return plain.rank_pool(x, weights, window)
+    if torch.compiler.is_exporting():
+        return exporting.pool(x, weights, *window, backend)
     if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)
     if not is_eager or x.is_meta:

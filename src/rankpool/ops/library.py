@@ -12,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from rankpool.ops import portable
 from rankpool.ops.fused import Fused
 from rankpool.ops.geometry import Window, is_channels_last
 from rankpool.ops.problem import layout
 
-_ARGUMENTS = (
-    "Tensor x, Tensor? order, Tensor weights, SymInt[] kernel_size, SymInt[] stride, "
-    "SymInt[] padding, SymInt[] dilation, bool ceil_mode, str? backend"
+SETTINGS = (
+    "SymInt[] kernel_size, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool ceil_mode, "
+    "str? backend"
 )
+_ARGUMENTS = f"Tensor x, Tensor? order, Tensor weights, {SETTINGS}"
 _library = torch.library.Library("rankpool", "DEF")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 _library.define(f"rank_pool({_ARGUMENTS}) -> Tensor", tags=_TAGS)
@@ -29,7 +29,7 @@ pool = torch.ops.rankpool.rank_pool.default
 unpool = torch.ops.rankpool.rank_pool_backward.default
 
 
-def _window(settings: tuple[Any, ...]) -> Window:
+def window_of(settings: tuple[Any, ...]) -> Window:
     kernel_size, stride, padding, dilation, ceil_mode, _ = settings
     return Window(tuple(kernel_size), tuple(stride), tuple(padding), tuple(dilation), ceil_mode)
 
@@ -48,14 +48,14 @@ def _check(x: Tensor, order: Tensor | None, weights: Tensor) -> None:
 
 def _pool(x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any) -> Tensor:
     _check(x, order, weights)
-    return Fused(x, weights, _window(settings), settings[-1]).forward(x, order, weights)
+    return Fused(x, weights, window_of(settings), settings[-1]).forward(x, order, weights)
 
 
 def _unpool(
     grad: Tensor, x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any
 ) -> tuple[Tensor, Tensor]:
     _check(x, order, weights)
-    fused = Fused(x, weights, _window(settings), settings[-1])
+    fused = Fused(x, weights, window_of(settings), settings[-1])
     return fused.backward(grad.to(x).expand(fused.problem.output_layout[0]), x, order, weights)
 
 
@@ -65,7 +65,7 @@ def _empty_like(x: Tensor, size: tuple[int, ...]) -> Tensor:
 
 @torch.library.register_fake(pool, lib=_library)
 def _fake_pool(x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any) -> Tensor:
-    return _empty_like(x, _window(settings).output_size(x.shape[2:]))
+    return _empty_like(x, window_of(settings).output_size(x.shape[2:]))
 
 
 @torch.library.register_fake(unpool, lib=_library)
@@ -76,7 +76,7 @@ def _fake_unpool(
 
 
 class _Differentiable(Function):
-    """An operator whose arguments are tensors, then six settings."""
+    """An operator whose arguments are tensors, then `_Settings`."""
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -236,9 +236,3 @@ def _register(operator: Any, kernel: Callable[..., Any], function: type[Function
 
 _register(pool, _pool, _Pool)
 _register(unpool, _unpool, _Unpool)
-
-
-@torch._decomp.register_decomposition(pool)
-def _in_plain_operators(x: Tensor, order: None, weights: Tensor, *settings: Any) -> Tensor:
-    """What the ONNX exporter puts in the operator's place."""
-    return portable.rank_pool(x, weights, _window(settings))

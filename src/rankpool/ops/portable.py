@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rankpool.ops import networks
-from rankpool.ops.geometry import Window, dense, is_channels_last, real_mask, unfold
+from rankpool.ops.geometry import Window, dense, is_channels_last, unfold
 from rankpool.ops.stretch import stretch
 
 MOST_NETWORK_CELLS = 16  # ONNX Runtime's TopK is slow on short rows
@@ -16,22 +16,37 @@ MOST_NETWORK_CELLS = 16  # ONNX Runtime's TopK is slow on short rows
 def rank_pool(x: Tensor, weights: Tensor, window: Window) -> Tensor:
     """The values of `reference.rank_pool`."""
     wide = x.to(weights.dtype)
-    may_be_short = any(window.padding) or window.ceil_mode
-    counts = real_mask(x, window).sum(-1) if may_be_short else _full(window, x.device)
-    rank_weights = stretch(weights, counts, window.cells)
+    rank_weights = stretch(weights, _counts(x, window), window.cells)
     if isinstance(window.cells, int) and window.cells <= MOST_NETWORK_CELLS:
         ranked = networks.sort(_cells(wide, window), _in_order)
         terms = [_weighted(value, rank_weights[..., rank]) for rank, value in enumerate(ranked)]
         out = sum(terms[1:], terms[0])
     else:
-        cells = unfold(wide, window, fill=-math.inf)
+        cells = _unfold(wide, window)
         out = _weighted(cells.topk(window.cells).values, rank_weights).sum(-1)
         out = out.masked_fill(cells.isnan().any(-1), math.nan)  # TopK may lose a NaN
     return dense(out.to(x.dtype), is_channels_last(x))
 
 
-def _full(window: Window, device: torch.device) -> Tensor:
-    return torch.full((1,) * window.dims, window.cells, device=device)
+def _unfold(x: Tensor, window: Window) -> Tensor:
+    if isinstance(window.cells, int):
+        return unfold(x, window, fill=-math.inf)
+    # Only global pooling has a symbolic window, and unfolding would fix the size of its map.
+    return x.reshape(*x.shape[:2], *[1] * window.dims, window.cells)
+
+
+def _counts(x: Tensor, window: Window) -> Tensor:
+    """The real cells of each window, in a shape that broadcasts to the output's."""
+    if not (any(window.padding) or window.ceil_mode):
+        return torch.full((1,) * window.dims, window.cells, device=x.device)
+    size = x.shape[2:]
+    counts = torch.ones((), dtype=torch.int64, device=x.device)
+    for axis, windows in enumerate(window.output_size(size)):
+        starts = torch.arange(windows, device=x.device) * window.stride[axis] - window.padding[axis]
+        steps = torch.arange(window.kernel_size[axis], device=x.device) * window.dilation[axis]
+        cells = starts.unsqueeze(1) + steps
+        counts = counts.unsqueeze(-1) * ((cells >= 0) & (cells < size[axis])).sum(1)
+    return counts
 
 
 def _cells(x: Tensor, window: Window) -> list[Tensor]:
