@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +14,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rankpool.errors import InputError
+
+# The options that submitit takes for any cluster. The rest are Slurm's own.
+_PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
 
 
 class Pending(Protocol):
@@ -152,26 +156,30 @@ class Cluster(Executor):
     """A Slurm job for each call, through submitit. Its "local" cluster starts processes instead."""
 
     def __init__(self, name: str, logs: Path, size: int, options: Mapping[str, Any]) -> None:
+        self.name, self.logs, self.size = name, logs, size
+        self.description = f"as up to {size} {name} job(s) at a time"
+        self.options = {k if k in _PORTABLE else f"slurm_{k}": v for k, v in options.items()}
+        self.jobs: list[Any] = []
+        with tempfile.TemporaryDirectory() as scratch:  # a refusal must leave no folder behind
+            self._connect(Path(scratch))
+
+    def _connect(self, logs: Path) -> Any:
         try:
             import submitit
         except ImportError:
             raise InputError('--cluster needs submitit: pip install "rankpool[slurm]"') from None
-        self.size, self.description = size, f"as up to {size} {name} job(s) at a time"
-        self.jobs: list[Any] = []
-        generic = {"name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node"}
         try:
-            self.executor = submitit.AutoExecutor(logs, cluster=name)
-            self.executor.update_parameters(
-                **{k if k in generic else f"slurm_{k}": value for k, value in options.items()}
-            )
+            executor = submitit.AutoExecutor(logs, cluster=self.name)
+            executor.update_parameters(**self.options)
         except (AssertionError, NameError, RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot use the {name} cluster: {error}") from None
+            raise InputError(f"Cannot use the {self.name} cluster: {error}") from None
+        return executor
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Pending:
         from submitit.core.utils import FailedJobError
 
         try:
-            self.jobs.append(self.executor.submit(_as_cluster_job, function, *args))
+            self.jobs.append(self._connect(self.logs).submit(_as_cluster_job, function, *args))
         except FailedJobError as error:
             raise InputError(f"The cluster refused a job: {error}") from None
         return self.jobs[-1]

@@ -46,8 +46,11 @@ class Sweep:
     def read(cls, file: str, extra_flags: list[str]) -> "Sweep":
         path = find_config(file, "sweep")
         content = {"metric": {"name": METRICS[0], "goal": "maximize"}} | read_yaml(path)
+        cap = content.pop("run_cap", None)  # newer than the schema in `sweeps`
+        if cap is not None and (not isinstance(cap, int) or cap < 1):
+            raise InputError(f"run_cap in {path} must be a number of trials, not {cap!r}.")
         try:
-            config = sweeps.SweepConfig(content)
+            config = sweeps.SweepConfig(content) | {"run_cap": cap}
         except (jsonschema.ValidationError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"{path} is not a W&B sweep file: {error}") from None
         if (metric := config["metric"]["name"]) not in METRICS:
@@ -69,7 +72,7 @@ class Sweep:
 
     def limit(self, count: int | None) -> int:
         """How many trials there will be in all."""
-        limit, method = count or self.config.get("run_cap"), self.config["method"]
+        limit, method = count or self.config["run_cap"], self.config["method"]
         if method == "grid":
             limit = len(self._suggest([], limit or MOST_RUNS + 1))
         if not limit:
