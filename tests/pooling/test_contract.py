@@ -118,6 +118,20 @@ def test_values_and_gradients_are_finite(name, options, autocast):
             assert all(result.isfinite().all() for result in results), label
 
 
+def test_float16_autocast_adds_no_overflow(name, options):
+    # A dense convolution runs in float16, like any other, so it is held to that range.
+    scale = 100 if name in ("lip", "strided") else 1e6
+    with torch.autocast("cpu", torch.float16):
+        results = gradients(build(name, options), scale * torch.randn(2, CHANNELS, 6, 6))
+    assert all(result.isfinite().all() for result in results)
+
+
+def test_the_next_layer_may_work_in_place(name, options):
+    pool, x = build(name, options).eval(), torch.randn(2, CHANNELS, 6, 6)
+    actual, expected = (nn.Sequential(pool, nn.ReLU(inplace)) for inplace in (True, False))
+    torch.testing.assert_close(gradients(actual, x), gradients(expected, x))
+
+
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_gradients_are_exact(name, options, training):
     pool = build(name, options, **STEM).double().train(training)

@@ -57,6 +57,12 @@ def test_extreme_importance(logits, expected):
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(y, (x, logits)))
 
 
+def test_the_result_may_be_changed_in_place():
+    x = WINDOW.clone().requires_grad_()
+    importance_pool2d(x, 0 * x, 2).mul_(4).backward()
+    assert x.grad.flatten().tolist() == [1] * 4
+
+
 def test_each_window_is_scaled_by_itself():
     x = torch.cat([WINDOW - 1000, WINDOW + 1000], dim=-1)
     y = importance_pool2d(x, x, 2).flatten()

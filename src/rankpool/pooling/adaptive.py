@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size
-from rankpool.pooling.base import Pool2d, Sharing, map_size, parameter_shape, per_channel
+from rankpool.pooling.base import (
+    Pool2d,
+    Sharing,
+    map_size,
+    parameter_shape,
+    per_channel,
+    without_autocast,
+)
 from rankpool.pooling.cells import Cells, run
 from rankpool.pooling.checks import check_count, check_flag, check_number
 from rankpool.pooling.constraints import Constrained, clip
@@ -57,7 +64,8 @@ class DetailPreservingPool2d(Pool2d):
         values = cells.split(x)
         reference = mean = cells.mean(values)
         if self.reference is not None:
-            reference = self.reference(x.to(self.log_alpha.dtype))
+            with without_autocast(x):
+                reference = self.reference(x.to(self.log_alpha.dtype))
         gaps = [value - reference for value in values]
         spreads = [(gap if self.symmetric else gap.relu_()).square().add_(1e-3) for gap in gaps]
         detail = softmax_sum_of_cells(cells, values, [power * spread.log() for spread in spreads])

@@ -1,6 +1,7 @@
 """What the pooling layers have in common."""
 
-from typing import ClassVar, Literal
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -77,7 +78,9 @@ class Pool2d(WindowPool):
             raise InputError(f"{type(self).__name__} takes floating-point input, not {x.dtype}.")
         if x.ndim == 3:
             return self.forward(x.unsqueeze(0)).squeeze(0)
-        return dense(self.pool(at_least_float32(x)).to(x.dtype), is_channels_last(x))
+        # A copy, because backward may need the result and the next layer may work in place.
+        y = self.pool(at_least_float32(x)).to(x.dtype, copy=True)
+        return dense(y, is_channels_last(x))
 
     def draw_per_window(self, x: Tensor) -> Tensor:
         """Uniform draws from [0, 1), with the output's shape and the memory format of `x`."""
@@ -101,6 +104,11 @@ def map_size(what: str, size: Size) -> tuple[int, ...]:
 def at_least_float32(x: Tensor) -> Tensor:
     """`x`, widened if it is in half precision."""
     return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """For a depthwise convolution, which half precision hardly speeds up but may overflow."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 def parameter_shape(sharing: Sharing, channels: int | None) -> tuple[int, ...]:

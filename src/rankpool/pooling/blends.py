@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rankpool.ops.geometry import Size, Window
-from rankpool.pooling.base import Pool2d, Sharing, parameter_shape
+from rankpool.pooling.base import Pool2d, Sharing, parameter_shape, without_autocast
 from rankpool.pooling.checks import check_count, check_number
 from rankpool.pooling.constraints import Constrained, clip
 from rankpool.pooling.maxima import blend, blend_weights
@@ -101,7 +101,8 @@ class GatedPool2d(Pool2d):
         widths = self.window.pad_widths(x.shape[2:])
         padded = F.pad(x, widths) if any(width > 0 for width in widths) else x
         mask = self.mask.to(x.dtype).view(self.kernel_size).expand(channels, 1, -1, -1)
-        gate = F.conv2d(padded, mask, None, self.stride, 0, self.dilation, channels)
+        with without_autocast(x):
+            gate = F.conv2d(padded, mask, None, self.stride, 0, self.dilation, channels)
         return _blend_each_window(x, self.window, gate.sigmoid())
 
     def learned_values(self) -> dict[str, Tensor]:

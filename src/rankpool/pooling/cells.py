@@ -5,7 +5,6 @@ shape. Arithmetic on n such tensors is several times faster than reducing an unf
 short last axis, and needs no such copy.
 """
 
-import itertools
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from typing import Any
@@ -28,7 +27,7 @@ class Cells:
         self.is_padded = any(width > 0 for width in self.widths)
         self.real = real_mask(x, window).unbind(-1) if self.is_padded else None
         self.count: Any = window.cells if self.real is None else total(r.int() for r in self.real)
-        per_axis = [
+        rows, columns = [
             [slice(i * gap, i * gap + (count - 1) * step + 1, step) for i in range(side)]
             for side, step, gap, count in zip(
                 window.kernel_size,
@@ -38,7 +37,7 @@ class Cells:
                 strict=True,
             )
         ]
-        self.indices: list[Index] = [(..., *pair) for pair in itertools.product(*per_axis)]
+        self.indices: list[Index] = [(..., row, column) for row in rows for column in columns]
 
     def pad(self, x: Tensor, fill: float = 0.0) -> Tensor:
         """The map that `indices` apply to."""

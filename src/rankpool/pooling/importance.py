@@ -35,7 +35,7 @@ def importance_pool2d(
     """
     check_input(x, 2)
     window = make_window(2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(at_least_float32(x), log_importance, window).to(x.dtype)
+    return _pool(at_least_float32(x), log_importance, window).to(x.dtype, copy=True)
 
 
 def _pool(x: Tensor, log_importance: Tensor, window: Window) -> Tensor:

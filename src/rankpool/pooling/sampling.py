@@ -37,7 +37,7 @@ class StochasticPool2d(ImportancePool2d):
         edges = list(itertools.accumulate(sizes))
         point = self.draw_per_window(x) * edges[-1]
         # As 0 or 1: whether the point lies beyond each cell. Floats multiply faster than masks.
-        beyond = [1.0, *(point.clone().ge_(edge) for edge in edges[:-1]), 0.0]
+        beyond: list[Any] = [1.0, *(point.clone().ge_(edge) for edge in edges[:-1]), 0.0]
         return total(value * (beyond[i] - beyond[i + 1]) for i, value in enumerate(values))
 
 

@@ -35,7 +35,7 @@ class Site:
 
 
 _TORCH_POOLS: dict[type[nn.Module], tuple[Kind, int]] = {
-    getattr(nn, f"{adaptive}{kind.title()}Pool{dims}d"): (kind, dims)  # type: ignore[misc]
+    getattr(nn, f"{adaptive}{kind.title()}Pool{dims}d"): (kind, dims)
     for adaptive in ("", "Adaptive")
     for kind in ("max", "avg")
     for dims in (1, 2, 3)

@@ -22,7 +22,9 @@ def max_pool(**window: Any) -> nn.Module:
 def avg_pool(kernel_size: Size, stride: Size, padding: Size, ceil_mode: bool) -> nn.Module:
     """The mean, not counting padding."""
     window: Any = make_window(2, kernel_size, stride, padding)
-    return nn.AvgPool2d(*window[:3], ceil_mode=ceil_mode, count_include_pad=False)
+    return nn.AvgPool2d(
+        window.kernel_size, window.stride, window.padding, ceil_mode, count_include_pad=False
+    )
 
 
 @register_pool("global_avg", source="torch.nn.AdaptiveAvgPool2d", is_global=True)
