@@ -22,7 +22,7 @@ def main(args: list[str]) -> None:
     options, rest = parser.parse_known_args(args)
     file, flags = split_file(rest)
     if file is None:
-        parser.error("give a sweep file first")
+        parser.error("give a sweep file")
     require_at_least(1, count=options.count)
     from rankpool.studies.plan import as_flags
     from rankpool.studies.sweep import Sweep, runs_in

@@ -118,7 +118,7 @@ def runs_of(plan: Plan, path: Path) -> list[Run]:
 @contextmanager
 def claimed(path: Path) -> Iterator[None]:
     """Hold a study's folder against a second command. A refused study leaves no folder."""
-    Study.earlier(path)
+    is_new = Study.earlier(path) is None and not path.exists()
     path.mkdir(parents=True, exist_ok=True)
     lock = path / ".lock"
     try:
@@ -129,7 +129,7 @@ def claimed(path: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            if list(path.iterdir()) == [lock]:
+            if is_new and list(path.iterdir()) == [lock]:
                 lock.unlink()
                 path.rmdir()
 

@@ -42,7 +42,15 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
 
 def split_file(rest: list[str]) -> tuple[str | None, list[str]]:
     """Tell the file from `fit`'s flags. Argparse would take a flag's value for it."""
-    return (rest[0], rest[1:]) if rest and not rest[0].startswith("-") else (None, rest)
+    awaits_value = is_list = False
+    for index, word in enumerate(rest):
+        if word.startswith("--"):
+            awaits_value, is_list = "=" not in word, word == "--plugins"
+        elif awaits_value or is_list:
+            awaits_value = False
+        else:
+            return word, rest[:index] + rest[index + 1 :]
+    return None, rest
 
 
 def study_path(options: argparse.Namespace, name: str) -> Path:

@@ -43,13 +43,14 @@ class Drawn:
     caption: str
 
 
-def look(analysis: Analysis, arm: str) -> dict[str, Any]:
+def look(analysis: Analysis, arm: str, **changes: Any) -> dict[str, Any]:
     """Keywords for `plot` that are the same for an arm in every figure."""
     index = list(analysis.chosen).index(arm)
     return {
         "color": _COLOURS[index % len(_COLOURS)],
         "marker": _MARKERS[index % len(_MARKERS)],
         "linestyle": _LINES[index // len(_COLOURS) % len(_LINES)],
+        **changes,
     }
 
 
@@ -71,7 +72,7 @@ def panels(count: int, height: float, columns: int = 3, **shared: Any) -> tuple[
 
 
 def add_legend(figure: Figure, analysis: Analysis, arms: Sequence[str], **changes: Any) -> None:
-    handles = [Line2D([], [], **look(analysis, arm) | changes) for arm in arms]
+    handles = [Line2D([], [], **look(analysis, arm, **changes)) for arm in arms]
     # Matplotlib hides a label that starts with an underscore.
     labels = [f" {short(arm)}" for arm in arms]
     columns = max(2, min(6, 84 // (max(map(len, labels)) + 6)))
@@ -82,7 +83,8 @@ def add_legend(figure: Figure, analysis: Analysis, arms: Sequence[str], **change
 def band(axes: Axes, x: Any, values: np.ndarray, **style: Any) -> None:
     """The mean over the first axis, which is the seeds, in a band of one standard deviation."""
     mean = values.mean(0)
-    axes.plot(x, mean, **style | {"marker": "." if len(mean) == 1 else None})
+    style["marker"] = "." if len(mean) == 1 else None
+    axes.plot(x, mean, **style)
     if len(values) > 1:
         sd = values.std(0, ddof=1)
         axes.fill_between(x, mean - sd, mean + sd, color=style["color"], alpha=0.16, linewidth=0)
@@ -93,6 +95,10 @@ def epoch_axis(axes: Axes, switches: Sequence[int | None]) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     for switch in set(filter(None, switches)):
         axes.axvline(switch, **GUIDE)
+
+
+def seed_dots(axes: Axes, row: int, values: Any, colour: str) -> None:
+    axes.plot(values, np.full(len(values), row + 0.22), ".", color=colour, alpha=0.45)
 
 
 def name_rows(axes: Axes, labels: Sequence[str]) -> None:

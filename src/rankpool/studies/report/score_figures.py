@@ -18,6 +18,7 @@ from rankpool.studies.report.drawing import (
     look,
     name_rows,
     panels,
+    seed_dots,
     short,
 )
 from rankpool.studies.report.prose import is_number
@@ -61,9 +62,8 @@ def _forest(
     for axes, (label, tests, scale) in zip(all_axes, measures, strict=True):
         axes.axvline(0, **GUIDE)
         for row, arm in enumerate(arms):
-            test, style = tests.get(arm, Comparison(())), look(analysis, arm) | {"linestyle": ""}
-            seeds = scale * np.array(test.differences)
-            axes.plot(seeds, np.full(len(seeds), row + 0.22), **style | {"marker": "."}, alpha=0.45)
+            test, style = tests.get(arm, Comparison(())), look(analysis, arm, linestyle="")
+            seed_dots(axes, row, scale * np.array(test.differences), style["color"])
             margin = scale * (test.high - test.diff)
             axes.errorbar(scale * test.diff, row, xerr=margin, capsize=2.5, **style)
         axes.set_xlabel(label)
@@ -191,7 +191,7 @@ def cost(analysis: Analysis) -> Drawn | None:
         return None
     figure, (time, size) = panels(2, 2.6, sharey=True)
     for arm in arms:
-        group, style = analysis.chosen[arm], look(analysis, arm) | {"linestyle": ""}
+        group, style = analysis.chosen[arm], look(analysis, arm, linestyle="")
         accuracy, spread = (100 * figure for figure in mean_and_sd(group.values("test.accuracy")))
         for axes, name in ((time, "epoch_seconds"), (size, "parameters")):
             x, x_spread = mean_and_sd(group.values(name))

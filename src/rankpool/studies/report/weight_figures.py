@@ -14,6 +14,7 @@ from rankpool.studies.report.drawing import (
     look,
     name_rows,
     panels,
+    seed_dots,
     short,
 )
 
@@ -100,8 +101,8 @@ def positions(analysis: Analysis) -> Drawn | None:
     figure, (axes,) = panels(1, 0.8 + 0.3 * len(rows))
     figure.set_figwidth(6)
     for row, (arm, _, values) in enumerate(rows):
-        style = look(analysis, arm) | {"linestyle": ""}
-        axes.plot(values, np.full(len(values), row + 0.22), **style | {"marker": "."}, alpha=0.45)
+        style = look(analysis, arm, linestyle="")
+        seed_dots(axes, row, values, style["color"])
         axes.plot(np.mean(values), row, **style)
     end = 2 if max(max(values) for _, _, values in rows) > 1.25 else 1.25
     ticks = {0: "0\nmax", 0.5: "0.5", 1: "1\naverage", 1.5: "1.5", 2: "2\nmin"}
