@@ -249,6 +249,7 @@ def test_rank_position_runs_from_max_through_average_to_min(values, position):
         (["--data.val_fraction=1"], ["val_fraction", "1"]),
         (["--seed_everything=-1"], ["seed", "-1"]),
         (["--trainer.accelerator=abacus"], ["abacus"]),
+        (["--trainer.strategy=ddp_spawn"], ["spawns", "strategy=ddp"]),
         (["--trainer.devices=0"], ["devices", "0"]),
         (["--trainer.enable_checkpointing=false"], ["enable_checkpointing"]),
         (["--config=omniglot", "--data=Digits"], ["MatchingNetwork", "Digits"]),

@@ -146,6 +146,14 @@ def test_conflicting_flag_is_refused(flag, message, unbroken, capsys):
     assert (unbroken / "result.json").exists()
 
 
+def test_other_data_is_refused(data_root, tmp_path, capsys):
+    root = shutil.copytree(data_root / "cifar-10-batches-py", tmp_path / "cifar-10-batches-py")
+    flags = ["--config=cifar10_finetune", "--finetune.start_epoch=0", "--trainer.max_epochs=1"]
+    fit(tmp_path / "run", *flags, f"--data.root={tmp_path}")
+    shutil.copy(root / "test_batch", root / "data_batch_1")
+    assert "not what the run was trained on" in refusal(capsys, "fit", f"--resume={tmp_path}/run")
+
+
 def test_damaged_checkpoint_is_named(unbroken, tmp_path, capsys):
     last = shutil.copytree(unbroken, tmp_path / "run") / "checkpoints/last.ckpt"
     last.write_bytes(last.read_bytes()[:1000])

@@ -42,10 +42,10 @@ class ImageSet(ABC):
         for pixels in self.read(sample.split(256), torch.device("cpu")):
             for channel, values in enumerate(pixels.unbind(-1)):
                 histogram[channel] += values.flatten().bincount(minlength=256)
-        share = histogram / histogram.sum(1, keepdim=True)
-        levels = torch.arange(256, dtype=torch.float64) / 255
-        mean = (share * levels).sum(1)
-        std = (share * (levels - mean[:, None]) ** 2).sum(1).sqrt()
+        # Sums of whole numbers are exact, so every machine finds the same figures.
+        total, first, second = (histogram @ torch.arange(256.0).double() ** n for n in range(3))
+        mean = first / total / 255
+        std = (second / total / 255**2 - mean**2).clamp(min=0).sqrt()
         return tuple(mean.tolist()), tuple(std.where(std > 1e-6, 1.0).tolist())
 
 

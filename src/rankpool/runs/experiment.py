@@ -148,9 +148,15 @@ class Experiment(LightningCLI):
         elif options["sync_batchnorm"]:
             options["plugins"].append(CPUSyncBatchNorm())
         try:
-            return Trainer(**options)
+            trainer = Trainer(**options)
         except (ValueError, MisconfigurationException) as error:
             raise InputError(f"Cannot build the trainer: {error}") from error
+        if getattr(trainer.strategy, "_start_method", "popen") != "popen":
+            raise InputError(
+                "A strategy that spawns or forks does not return its workers' state. "
+                "Use --trainer.strategy=ddp."
+            )
+        return trainer
 
 
 def _as_plain_data(value: Any) -> Any:

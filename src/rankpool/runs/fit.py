@@ -22,7 +22,7 @@ from rankpool.runs.recorder import RunRecorder
 from rankpool.runs.resume import resumed_experiment, resumed_folder
 from rankpool.runs.settings import flatten
 from rankpool.runs.tracking import log_result, tracked, wandb_run
-from rankpool.tasks.checkpoints import read_checkpoint
+from rankpool.tasks.checkpoints import read_checkpoint, saved_spec
 
 
 @dataclass
@@ -70,7 +70,13 @@ class _Run:
         # All that can be refused is, before the folder exists.
         experiment.prepare()
         if self.start_from:
-            experiment.model.restore(read_checkpoint(self.start_from))
+            checkpoint = read_checkpoint(self.start_from)
+            experiment.model.restore(checkpoint)
+            if resuming and saved_spec(checkpoint) != experiment.datamodule.spec:
+                raise InputError(
+                    f"Cannot resume {folder.path}: the data in {experiment.datamodule.root} is "
+                    "not what the run was trained on."
+                )
         else:
             experiment.finetune.set_start(experiment.model)
         self.trajectories = WeightTrajectories()

@@ -1,6 +1,7 @@
 """Process-wide settings that speed training up. Programs call this; a library must not."""
 
 import ctypes
+import functools
 import gc
 import platform
 
@@ -9,6 +10,7 @@ _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 
+@functools.cache
 def tune_process() -> None:
     """Keep freed memory for the next step, and spare the garbage collector the imports.
 

@@ -5,6 +5,7 @@ loss, the optimizer and every hook run as usual, so schedules, clipping, accumul
 callbacks need no special handling.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -79,6 +80,7 @@ class Replay:
         return self._graphed(*inputs, *_OwnGradients.apply(*self._trained.values()))
 
     def _capture(self, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+        gc.collect()  # an old graph that was collected in mid-capture would break the capture
         count, device = len(inputs), inputs[0].device
         self._shapes = [tensor.shape for tensor in inputs]
         self._trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
