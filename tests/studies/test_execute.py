@@ -105,6 +105,8 @@ def test_an_arm_takes_frozen_weights_from_another_arms_run_of_the_same_seed(tmp_
     assert frozen[0] != frozen[1]
     study((tmp_path / "out").rename(tmp_path / "moved"), file)
     assert "All 4 run(s) are done" in capsys.readouterr().out
+    alone = study_args(tmp_path / "moved", file, "--pools=frozen", "--seeds=3")
+    assert "starts from awp, seed 2, which has not run" in refusal(capsys, *alone)
 
 
 def test_weights_that_will_not_fit_are_refused_before_their_source_runs(tmp_path, capsys):

@@ -133,6 +133,13 @@ def test_a_study_with_no_finished_run_has_a_report(tmp_path, capsys):
     assert [row["n"] for row in read_rows(tmp_path / "summary.csv")] == ["0", "0"]
 
 
+def test_a_sweeps_single_seeds_and_scattered_values_are_drawn(tmp_path):
+    grids = [{"init": [1 - n / 10, n / 10], "rate": 0.1**n} for n in (1, 2, 3)]
+    main(["report", str(made_up_study(tmp_path, [("awp", grid, [0.9]) for grid in grids]))])
+    assert {file.stem for file in tmp_path.glob("figures/grid*")} == {"grid_init", "grid_rate"}
+    assert read_rows(tmp_path / "runs.csv")[0]["init"] == "[0.9, 0.1]"
+
+
 def test_unlike_damaged_and_newer_folders_are_refused(tmp_path, capsys):
     assert "no study.json" in refusal(capsys, "report", tmp_path)
     made_up_study(tmp_path, [("max", {}, BASE)])

@@ -31,6 +31,7 @@ class Conductor:
     def check(self, asked: Plan) -> Study:
         """Refuse a plan with a bad arm, or one that contradicts the folder. Writes nothing."""
         plan = _with_earlier_runs(asked, self.path)
+        _require_sources(plan, missing_runs(asked, self.path))
         # The earlier arms too, under today's settings: they will be compared with the new ones.
         cells = [cell for cell in plan.ordered() if cell.folder not in self.resolved]
         needed = [source for cell in cells for source in plan.sources(cell).values()]
@@ -129,6 +130,17 @@ class Conductor:
 
 def _sources(plan: Plan, run: Run) -> dict[str, Run]:
     return {key: replace(run, cell=cell) for key, cell in plan.sources(run.cell).items()}
+
+
+def _require_sources(plan: Plan, missing: list[Run]) -> None:
+    coming = {run.folder for run in missing}
+    for run in missing:
+        for source in _sources(plan, run).values():
+            if source.folder not in coming and source.status() in ("unfinished", "failed"):
+                raise InputError(
+                    f"{run.label} starts from {source.label}, which has not run. "
+                    f"Add {source.cell.arm} to --pools."
+                )
 
 
 def _collect(run: Run, pending: Pending) -> None:
