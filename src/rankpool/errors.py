@@ -14,3 +14,8 @@ def require_at_least(minimum: float, **settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not value >= minimum:
             raise InputError(f"{name} must be at least {minimum}, not {value}")
+
+
+def require_fraction(name: str, value: float) -> None:
+    if not 0 < value < 1:
+        raise InputError(f"{name} must lie between 0 and 1, not {value}")

@@ -10,7 +10,7 @@ from torch import Tensor
 from rankpool.data.base import ImageData, Loader, Split, Splits
 from rankpool.data.images import ImageSet, send, stratified_split
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError
+from rankpool.errors import InputError, require_fraction
 from rankpool.seeding import derive_generator
 
 # Evaluation keeps no activations, and a GPU is idle between small batches.
@@ -32,8 +32,7 @@ class ClassificationData(ImageData):
 
     def __init__(self, val_fraction: float = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not 0 < val_fraction < 1:
-            raise InputError(f"data.val_fraction must lie between 0 and 1, not {val_fraction}")
+        require_fraction("data.val_fraction", val_fraction)
         self.val_fraction = val_fraction
 
     def with_validation(self, train: ImageSet, test: ImageSet, classes: tuple[str, ...]) -> Splits:

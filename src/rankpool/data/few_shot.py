@@ -64,7 +64,7 @@ class FewShotData(EpisodeData):
 
     def __init__(self, sampler: Literal["index", "learn2learn"] = "index", **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.sampler_class = {"index": EpisodeSampler, "learn2learn": TasksetSampler}[sampler]
+        self.sampler_class: Any = {"index": EpisodeSampler, "learn2learn": TasksetSampler}[sampler]
         self.samplers: dict[Split, EpisodeSampler | TasksetSampler] = {}
 
     def setup(self, stage: str = "fit") -> None:

@@ -1,6 +1,7 @@
 """What classification and few-shot training on a folder share."""
 
 import functools
+import multiprocessing
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -17,7 +18,7 @@ from rankpool.data.folders.reading import FileImages
 from rankpool.data.folders.survey import default_size, survey
 from rankpool.data.images import ImageSet, TensorImages
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError, require_at_least
+from rankpool.errors import InputError, require_at_least, require_fraction
 
 SPLITS = ("train", "val", "test")
 UNUSED = ""
@@ -88,8 +89,7 @@ class FolderData(ImageData):
         self.size = (image_size, image_size) if isinstance(image_size, int) else image_size
         require_at_least(1, image_size=min(self.size) if self.size else None)
         require_at_least(0, memory_gb=memory_gb, workers=workers)
-        if not 0 < test_fraction < 1:
-            raise InputError(f"data.test_fraction must lie between 0 and 1, not {test_fraction}")
+        require_fraction("data.test_fraction", test_fraction)
         self.channels: int | None = channels
         self.test_fraction = test_fraction
         self.skip_bad_files = skip_bad_files
@@ -172,7 +172,8 @@ class FolderData(ImageData):
 @rank_zero_only
 @functools.lru_cache(maxsize=1)  # a study's runs would each repeat it
 def _print_once(text: str) -> None:
-    print(text, flush=True)
+    if multiprocessing.parent_process() is None:  # or the parent has printed it
+        print(text, flush=True)
 
 
 def _describe(

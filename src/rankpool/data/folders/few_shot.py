@@ -8,7 +8,7 @@ from rankpool.data.base import ImageData, Loader, Split
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.folders.base import SPLITS, UNUSED, Files, FolderData
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError
+from rankpool.errors import InputError, require_fraction
 
 
 class FewShotFolder(FolderData, FewShotData):
@@ -23,8 +23,7 @@ class FewShotFolder(FolderData, FewShotData):
 
     def __init__(self, val_fraction: float = 0.16, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if not 0 < val_fraction < 1:
-            raise InputError(f"data.val_fraction must lie between 0 and 1, not {val_fraction}")
+        require_fraction("data.val_fraction", val_fraction)
         self.val_fraction = val_fraction
 
     def divide(self, files: Files) -> tuple[str, ...]:

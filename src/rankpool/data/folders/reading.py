@@ -29,20 +29,21 @@ MOST_WORKERS = 8
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # (N, H, W, C), black for an unreadable file
-    digests: np.ndarray  # (N,), 64 bits of each file's SHA-256
+    digests: np.ndarray  # (N,), 64 bits of each file's SHA-256, if asked for
     errors: list[str]  # why each file is unreadable, or ""
 
 
-def _decode_piece(paths: list[str], shape: Shape) -> Decoded:
+def _decode_piece(paths: list[str], shape: Shape, identify: bool) -> Decoded:
     pixels, digests = np.zeros((len(paths), *shape), np.uint8), np.zeros(len(paths), np.int64)
     errors = [""] * len(paths)
     for index, path in enumerate(paths):
         try:
             with Path(path).open("rb") as file:
                 pixels[index] = decode_image(file, *shape)
-                file.seek(0)
-                digest = hashlib.file_digest(file, "sha256").digest()
-            digests[index] = int.from_bytes(digest[:8], signed=True)
+                if identify:
+                    file.seek(0)
+                    digest = hashlib.file_digest(file, "sha256").digest()
+                    digests[index] = int.from_bytes(digest[:8], signed=True)
         except (OSError, ValueError) as error:
             errors[index] = getattr(error, "strerror", None) or str(error) or "it is damaged"
     return Decoded(pixels, digests, errors)
@@ -58,7 +59,11 @@ def _worker_count(wanted: int | None, files: int) -> int:
 
 
 def decode_files(
-    paths: Sequence[str], chunks: Sequence[Tensor], shape: Shape, workers: int | None
+    paths: Sequence[str],
+    chunks: Sequence[Tensor],
+    shape: Shape,
+    workers: int | None,
+    identify: bool = False,
 ) -> Iterator[Decoded]:
     """Yield the files of each chunk of indices. Workers keep a few pieces ahead."""
     files: Any = paths
@@ -67,7 +72,7 @@ def decode_files(
             files,
             batch_sampler=(piece.tolist() for chunk in chunks for piece in chunk.split(PIECE)),
             # Arrays come back through a pipe. Tensors would need /dev/shm, often tiny in Docker.
-            collate_fn=partial(_decode_piece, shape=shape),
+            collate_fn=partial(_decode_piece, shape=shape, identify=identify),
             num_workers=_worker_count(workers, sum(map(len, chunks))),
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )

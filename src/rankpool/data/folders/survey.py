@@ -51,7 +51,7 @@ def _survey(paths: Sequence[str], size: tuple[int, int], keep: bool, workers: in
     digests, errors, colour = np.empty(len(paths), np.int64), [], False
     chunks, console = torch.arange(len(paths)).split(PIECE), Console(stderr=True)
     decoded = rich.progress.track(
-        decode_files(paths, chunks, (*size, 3), workers),
+        decode_files(paths, chunks, (*size, 3), workers, identify=True),
         f"Reading {len(paths):,} images",
         total=len(chunks),
         console=console,
