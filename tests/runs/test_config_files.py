@@ -109,6 +109,8 @@ def test_code_is_found_beside_the_config_that_names_it(settings, tmp_path, monke
         ("--seed=1", "Did you mean seed_everything?"),
         ("--data.n_way=3", "data.n_way is not a setting of Digits, but of:"),
         ("--data=CIFAR1", "data has no class 'CIFAR1'. Did you mean CIFAR10?"),
+        ("data: ImageFolder.", "Did you mean ImageFolder?"),
+        ("data: {class_path: }", "class_path is empty"),
         ("data: [1]", "data must be the name of a class"),
         ("--lr_scheduler.gamma=1", "lr_scheduler.gamma needs a scheduler first"),
         ("--lr_scheduler=StepLR", "lr_scheduler.step_size must be set"),

@@ -41,8 +41,8 @@ _UNKNOWN = re.compile(
     re.IGNORECASE,
 )
 _NO_CLASS = re.compile(
-    r"dot import path string: (\S+)|No module named '(\S+)'|module '\S+' has no attribute '(\w+)'"
-    r"|Import path '?([\w.]+)'? does not"
+    r"import path (?:string|format): (\S+)|No module named '(\S+)'"
+    r"|module '\S+' has no attribute '(\w+)'|Import path '?([\w.]+)'? does not"
 )
 
 
@@ -107,6 +107,7 @@ def _arguments(section: str, kind: type) -> list[str]:
 
 def _subclasses(base: type) -> Iterator[type]:
     """The classes under `base` that a config can choose."""
+    kind: type
     for kind in base.__subclasses__():
         is_our_base = kind.__module__.startswith("rankpool.") and kind.__name__.endswith("Data")
         if not is_our_base and not kind.__name__.startswith("_"):

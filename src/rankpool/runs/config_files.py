@@ -54,6 +54,8 @@ def _merged(earlier: Any, later: Any) -> Any:
 def _as_class(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
+    if value.get("class_path", True) is None:  # the default class would quietly take its place
+        raise InputError("class_path is empty. Give it the name of a class, or remove it.")
     loose = {str(key): item for key, item in value.items() if key not in _CLASS_KEYS}
     described = {key: value[key] for key in _CLASS_KEYS if value.get(key) is not None}
     return described | {"init_args": _merged(loose, described.get("init_args", {}))}
@@ -88,15 +90,14 @@ class _Arguments:
     def plugins(self) -> list[str]:
         """Those of the flag, or else of every file; and the file of a network that is a class."""
         plugins, network_file = [], None
-        for config, path in zip(self.configs, [*self.paths, Path("flags")], strict=False):
+        folders = [*(path.parent for path in self.paths), Path()]  # the last is the flag's
+        for config, folder in zip(self.configs, folders, strict=False):
             names = config.get("plugins") or []
             for name in names if isinstance(names, list) else [names]:
-                plugins.append(_file_in(path.parent, str(name)) or str(name))
+                plugins.append(_file_in(folder, str(name)) or str(name))
             if (network := _model_settings(config).get("network")) is not None:
                 module = own_module(str(network))
-                network_file = module and (
-                    _file_in(path.parent, module) or _file_in(Path(), module)
-                )
+                network_file = module and (_file_in(folder, module) or _file_in(Path(), module))
         if self.known.plugins is not None:
             plugins = list(self.known.plugins)
         # Listed with its path, the class is found again from any folder.
