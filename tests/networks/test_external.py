@@ -123,6 +123,25 @@ def test_restoring_reads_no_weights(name, monkeypatch):
     assert isinstance(build(name, pretrained=True, restoring=True, **files), nn.Module)
 
 
+def test_a_pretrained_model_keeps_its_weights_and_is_restored_as_it_was(monkeypatch):
+    from torchvision.models import googlenet
+
+    published = googlenet(init_weights=False).state_dict()
+    monkeypatch.setattr(
+        "torchvision.models._api.load_state_dict_from_url", lambda *_, **__: published
+    )
+    network, restored = (
+        build("torchvision/googlenet", pretrained=True, restoring=restoring)
+        for restoring in (False, True)
+    )
+    assert torch.equal(network.conv1.conv.weight, published["conv1.conv.weight"])
+    restored.load_state_dict(network.state_dict())
+    images = torch.randn(2, 3, 32, 32)
+    assert torch.equal(restored.conv1.conv.weight, published["conv1.conv.weight"])
+    assert restored.transform_input is network.transform_input is True
+    assert torch.equal(restored.eval()(images), network.eval()(images))
+
+
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [

@@ -156,7 +156,7 @@ def _own_model(name: str, blueprint: Blueprint, options: dict[str, Any]) -> nn.M
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for option in options:
             check_choice(f"option of the network {name!r}", option, parameters)
-    from_data = {
+    from_data: dict[str, Any] = {
         "num_classes": blueprint.outputs or _MARKER_CLASSES,
         **dict.fromkeys(("in_channels", "in_chans"), blueprint.channels),
         "image_size": blueprint.size,

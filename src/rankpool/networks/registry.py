@@ -89,4 +89,4 @@ def use_channels_last(model: nn.Module) -> None:
     """Lay the convolutions' weights out as the batches are."""
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)

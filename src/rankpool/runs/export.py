@@ -9,7 +9,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -103,19 +102,12 @@ def _as_onnx(program: ExportedProgram, about: dict[str, object]) -> tuple[bytes,
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("ONNX export needs more packages: pip install 'rankpool[onnx]'")
     import onnxruntime
-    from onnxscript import opset18
-
-    def stable_sort(x: Any, stable: bool = True, dim: int = -1, descending: bool = False) -> Any:
-        # torch has no translation for it. ONNX's TopK is stable by definition.
-        length = opset18.Gather(opset18.Shape(x), opset18.Constant(value_ints=[dim]))
-        return opset18.TopK(x, length, axis=dim, largest=descending)
 
     converted = torch.onnx.export(
         program,
         input_names=["images"],
         output_names=[str(about["output"])],
         dynamic_shapes=({0: "batch"},),
-        custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
         verbose=False,
     )
     assert converted is not None
