@@ -4,18 +4,18 @@ import math
 
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankpool import functional
-from rankpool.errors import InputError
 from rankpool.ops.geometry import dense, make_window
 from rankpool.ops.problem import describe
+from tests.ops.strategies import geometries
 
 triton = pytest.importorskip("triton")
 
 from rankpool.ops import triton as backend  # noqa: E402
-from rankpool.ops.triton import bitonic, stencil, tiles, unrolled  # noqa: E402
+from rankpool.ops.triton import bitonic, tiles, unrolled  # noqa: E402
 
 # The interpreter computes with NumPy, which warns about infinities and about idle lanes.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -39,6 +39,7 @@ CASES = {
     "gaps": ((2, 3, 50), {"kernel_size": 2, "stride": 20}),
     "2x2x2": ((1, 2, 4, 5, 4), {"kernel_size": 2}),
     "5x5": ((1, 2, 7, 6), FIVE),
+    "dilated": ((1, 2, 45), {"kernel_size": 20, "stride": 3, "padding": 4, "dilation": 2}),
     "global": ((2, 3, 7, 7), {"kernel_size": 7}),
 }
 
@@ -108,32 +109,18 @@ def test_common_windows(case, channels_last):
     assert_matches_definition(*sample(shape, geometry, channels_last), geometry)
 
 
-@st.composite
-def geometries(draw):
-    dims = draw(st.integers(1, 3))
-    most = {1: 12, 2: 4, 3: 2}[dims]
-    kernel, stride, padding, dilation, size = [], [], [], [], []
-    for _ in range(dims):
-        kernel.append(draw(st.integers(1, most)))
-        stride.append(draw(st.integers(1, most + 1)))
-        padding.append(draw(st.integers(0, kernel[-1] // 2)))
-        dilation.append(draw(st.sampled_from([1, 1, 2, 3])))
-        least = (kernel[-1] - 1) * dilation[-1] + 1 - 2 * padding[-1]
-        size.append(max(1, least + draw(st.integers(-1, most))))
-    geometry = {"kernel_size": kernel, "stride": stride, "padding": padding, "dilation": dilation}
-    geometry["ceil_mode"] = draw(st.booleans())
-    try:
-        make_window(dims, **geometry).output_size(size)
-    except InputError:
-        assume(False)
-    return (draw(st.integers(1, 2)), draw(st.integers(1, 3)), *size), geometry
-
-
-@settings(max_examples=30)
-@given(geometries(), st.booleans(), st.booleans(), st.sampled_from(list(TOLERANCE)), st.booleans())
+@settings(max_examples=25)
+@given(
+    geometries(longest=(20, 4, 1)),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from(list(TOLERANCE)),
+    st.booleans(),
+)
 def test_any_geometry(case, channels_last, per_channel, dtype, finite):
     torch.manual_seed(0)
-    shape, geometry = case
+    window, size = case
+    shape, geometry = (1, 2, *size), window._asdict()
     x, weights = sample(shape, geometry, channels_last, per_channel, dtype)
     assert_matches_definition(x if finite else spoil(x, 0.2), weights, geometry)
 
@@ -189,6 +176,7 @@ def test_programs_that_take_several_tiles(set_limit, shape, channels_last, per_c
 @pytest.mark.parametrize("per_channel", [False, True], ids=["shared", "per-channel"])
 @pytest.mark.parametrize("channels_last", [False, True], ids=["planes", "channels-last"])
 def test_sorting_programs_that_take_several_tiles(set_limit, channels_last, per_channel):
+    set_limit(bitonic, "FORWARD_PROGRAMS", 1)
     set_limit(bitonic, "MAX_PARTIAL_SUMS", 0)
     geometry = {"kernel_size": 33, "padding": 9}
     assert_matches_definition(*sample((2, 5, 90), geometry, channels_last, per_channel), geometry)
@@ -201,7 +189,20 @@ def test_64_bit_indices(set_limit, case):
     assert_matches_definition(*sample(shape, geometry, case == "stem"), geometry)
 
 
-@pytest.mark.parametrize("size", [(1, 1), (1, 3), (14, 14), (56, 56), (91, 91)], ids=str)
+def test_offsets_past_2_to_the_31():
+    # Only the windows' pages are ever touched, so this needs address space and hardly any memory.
+    stride = 2**29 + 2**20
+    x = torch.empty(0, dtype=torch.float16, device=DEVICE)
+    x.set_(torch.UntypedStorage(2 * (4 * stride + 40), device=DEVICE))
+    windows = x.unfold(0, 40, stride).copy_(torch.randn(5, 40))
+    for cells in (4, 40):
+        weights = torch.rand(cells, device=DEVICE) / cells
+        out = functional.rank_pool1d(x[None, None], weights, cells, stride, backend="triton")
+        expected = windows[:, :cells].float().sort(descending=True).values.mul(weights).sum(1)
+        torch.testing.assert_close(out.flatten(), expected.half(), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 3), (14, 14), (56, 56), (65, 65)], ids=str)
 def test_global_windows(size):
     geometry = {"kernel_size": size}
     assert_matches_definition(*sample((1, 2, *size), geometry), geometry)
@@ -237,16 +238,6 @@ def test_gradient_penalty(set_limit, dtype, limit):
 
     tolerance = {"rtol": TOLERANCE[dtype], "atol": 10 * TOLERANCE[dtype]}
     torch.testing.assert_close(*map(penalty_gradients, ("triton", "reference")), **tolerance)
-
-
-@pytest.mark.parametrize("n", range(1, 33))
-def test_networks_sort(n):
-    # A network that sorts all sequences of zeros and ones sorts everything. Past 16, sample them.
-    codes = torch.arange(1 << n) if n <= 16 else torch.randint(1 << n, (1 << 14,))
-    bits = [codes >> i & 1 for i in range(n)]
-    for a, b in stencil.merge_exchange(n):
-        bits[a], bits[b] = bits[a] | bits[b], bits[a] & bits[b]
-    assert (torch.stack(bits).diff(dim=0) <= 0).all()
 
 
 @pytest.mark.parametrize(

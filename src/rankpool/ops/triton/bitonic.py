@@ -28,16 +28,19 @@ from rankpool.ops.triton.tiles import (
     is_global,
     make_tiling,
     program_share,
+    spatial_axes,
     sum_positions,
     three_axes,
     unravel,
     weight_set,
 )
 
-MAX_CELLS = 8192  # what the registers of one thread block hold
+MAX_CELLS = 4096  # about what the registers of one thread block hold
 MAX_COUNTS = 128  # each is a kernel argument
 MAX_PARTIAL_SUMS = 2**22
-RUN_TIME = (*SIZES, "kernel_depth", "kernel_height", "kernel_width", "rows")
+FORWARD_PROGRAMS = 2**16
+BACKWARD_PROGRAMS = 2**12  # fewer, since each has partial sums of its own
+RUN_TIME = (*SIZES, "kernel_depth", "kernel_height", "kernel_width", "rows", "groups")
 
 
 def suits(problem: Problem) -> bool:
@@ -48,8 +51,9 @@ def plan_forward(problem: Problem) -> Callable[..., None]:
     tiling, bits, warps = _shape(problem)
     batch, channels = batch_and_channels(problem)
     tiles = ceil_div(batch * math.prod(problem.output_size), tiling.positions)
-    programs = tiles * ceil_div(channels, tiling.channels)
-    return Launch(_forward, programs, warps, *_geometry(problem), tiling, bits)
+    blocks = ceil_div(channels, tiling.channels)
+    groups = min(tiles, ceil_div(FORWARD_PROGRAMS, blocks))
+    return Launch(_forward, groups * blocks, warps, *_geometry(problem), groups, tiling, bits)
 
 
 def plan_backward(problem: Problem) -> Callable[..., None]:
@@ -62,8 +66,8 @@ def plan_backward(problem: Problem) -> Callable[..., None]:
     blocks = ceil_div(channels, tiling.channels)
     parts_per_group = 1 if tiling.per_channel else blocks
     affordable = MAX_PARTIAL_SUMS // (parts_per_group * math.prod(problem.table_shape))
-    groups = max(1, min(tiles, affordable, ceil_div(8192, blocks)))
-    arguments = (*_geometry(problem), tiling, bits, *three_axes(periods), groups, turns > 1)
+    groups = max(1, min(tiles, affordable, ceil_div(BACKWARD_PROGRAMS, blocks)))
+    arguments = (*_geometry(problem), groups, *three_axes(periods), tiling, bits, turns > 1)
     launch = Launch(_backward, groups * blocks, warps, *arguments)
     writes_every_cell = is_global(problem)
 
@@ -124,47 +128,50 @@ def _period(kernel: int, stride: int, dilation: int, windows: int) -> int:
 def _forward(
     x_ptr, order_ptr, table_ptr, out_ptr,
     channels, batch, depth, height, width, out_depth, out_height, out_width,
-    kernel_depth, kernel_height, kernel_width, rows, thresholds,
+    kernel_depth, kernel_height, kernel_width, rows, thresholds, groups,
     TILE: tl.constexpr, BITS: tl.constexpr,
 ):  # fmt: skip
-    size = (depth, height, width)[3 - TILE.dims :]
-    out_size = (out_depth, out_height, out_width)[3 - TILE.dims :]
-    kernel = (kernel_depth, kernel_height, kernel_width)[3 - TILE.dims :]
+    size = spatial_axes(depth, height, width, TILE)
+    out_size = spatial_axes(out_depth, out_height, out_width, TILE)
+    kernel = spatial_axes(kernel_depth, kernel_height, kernel_width, TILE)
     cells = kernel_depth * kernel_height * kernel_width
-    tile, block, _ = program_share(channels, TILE)
+    group, block, _ = program_share(channels, TILE)
     channel = block * TILE.channels + tl.arange(0, TILE.channels)[None, :, None]
-    position = tile * TILE.positions + tl.arange(0, TILE.positions)[:, None, None]
-    image, point = unravel(position, out_size)
-    live = (image < batch) & (channel < channels)
-
-    REAL: tl.constexpr = table_ptr.dtype.element_ty
-    ranked, _, _ = _ranked_window(
-        x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
-        TILE, BITS, REAL, order_ptr is not None,
-    )  # fmt: skip
     weights_ptr = weight_set(table_ptr, channel, channels, TILE, rows * cells)
-    rank = _ranks(BITS)
-    row = _table_row(point, size, kernel, thresholds, TILE)
-    weights = tl.load(weights_ptr + (row * cells + rank), rank < cells, 0.0)
-    total = tl.sum(drop_ignored(ranked, weights) * weights, 2, keep_dims=True)
-    tl.store(out_ptr + address(image, channel, point, out_size, channels, TILE), total, live)
+
+    positions = batch.to(group.dtype)
+    for axis in tl.static_range(len(size)):
+        positions *= out_size[axis]
+    start = group * TILE.positions
+    while start < positions:
+        position = start + tl.arange(0, TILE.positions)[:, None, None]
+        start += groups * TILE.positions
+        live = (position < positions) & (channel < channels)
+        image, point = unravel(position, out_size)
+        ranked, _offset, _real = _ranked_window(
+            x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
+            TILE, BITS, table_ptr.dtype.element_ty, order_ptr is not None,
+        )  # fmt: skip
+        _row, weights = _row_and_weights(
+            weights_ptr, point, size, kernel, cells, thresholds, TILE, BITS
+        )
+        total = tl.sum(drop_ignored(ranked, weights) * weights, 2, keep_dims=True)
+        tl.store(out_ptr + address(image, channel, point, out_size, channels, TILE), total, live)
 
 
-@triton.jit(
-    do_not_specialize=(*RUN_TIME, "turn", "period_depth", "period_height", "period_width", "groups")
-)
+@triton.jit(do_not_specialize=(*RUN_TIME, "turn", "period_depth", "period_height", "period_width"))
 def _backward(
     x_ptr, order_ptr, table_ptr, grad_out_ptr, grad_x_ptr, partial_ptr, turn,
     channels, batch, depth, height, width, out_depth, out_height, out_width,
-    kernel_depth, kernel_height, kernel_width, rows, thresholds,
-    TILE: tl.constexpr, BITS: tl.constexpr,
-    period_depth, period_height, period_width, groups, ADD: tl.constexpr,
+    kernel_depth, kernel_height, kernel_width, rows, thresholds, groups,
+    period_depth, period_height, period_width,
+    TILE: tl.constexpr, BITS: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
     REAL: tl.constexpr = table_ptr.dtype.element_ty
-    size = (depth, height, width)[3 - TILE.dims :]
-    out_size = (out_depth, out_height, out_width)[3 - TILE.dims :]
-    kernel = (kernel_depth, kernel_height, kernel_width)[3 - TILE.dims :]
-    period = (period_depth, period_height, period_width)[3 - TILE.dims :]
+    size = spatial_axes(depth, height, width, TILE)
+    out_size = spatial_axes(out_depth, out_height, out_width, TILE)
+    kernel = spatial_axes(kernel_depth, kernel_height, kernel_width, TILE)
+    period = spatial_axes(period_depth, period_height, period_width, TILE)
     cells = kernel_depth * kernel_height * kernel_width
     group, block, blocks = program_share(channels, TILE)
     channel = block * TILE.channels + tl.arange(0, TILE.channels)[None, :, None]
@@ -176,7 +183,7 @@ def _backward(
         part, wanted = group * blocks + block, rank < cells
     partial_ptr += part.to(tl.int64) * (rows * cells) + rank
 
-    _, first = unravel(turn, period)
+    _, first = unravel(turn.to(group.dtype), period)
     grid, positions = (), batch.to(group.dtype)
     for axis in tl.static_range(len(size)):
         grid += ((out_size[axis] - first[axis] + period[axis] - 1) // period[axis],)
@@ -194,8 +201,9 @@ def _backward(
             x_ptr, order_ptr, live, image, channel, point, size, kernel, channels,
             TILE, BITS, REAL, True,
         )  # fmt: skip
-        row = _table_row(point, size, kernel, thresholds, TILE)
-        weights = tl.load(weights_ptr + (row * cells + rank), rank < cells, 0.0)
+        row, weights = _row_and_weights(
+            weights_ptr, point, size, kernel, cells, thresholds, TILE, BITS
+        )
         grad_out_offset = address(image, channel, point, out_size, channels, TILE)
         grad_out = tl.load(grad_out_ptr + grad_out_offset, live, 0.0).to(REAL)
         grad = grad_out * weights
@@ -223,13 +231,17 @@ def _add_to(partial_ptr, shares, wanted, TILE: tl.constexpr):
 
 
 @triton.jit
-def _table_row(point, size, kernel, thresholds, TILE: tl.constexpr):
+def _row_and_weights(
+    weights_ptr, point, size, kernel, cells, thresholds, TILE: tl.constexpr, BITS: tl.constexpr
+):
+    """Each window's row of the table, and the weight of each sorted slot."""
     row = 0
     if len(thresholds) > 0:
         count = count_real(point, size, kernel, TILE)
         for i in tl.static_range(len(thresholds)):
             row += (2 * count + 3 > thresholds[i]).to(tl.int32)
-    return row
+    rank = _ranks(BITS)
+    return row, tl.load(weights_ptr + (row * cells + rank), rank < cells, 0.0)
 
 
 @triton.jit
@@ -239,11 +251,11 @@ def _ranked_window(
 ):  # fmt: skip
     """Sort the slots: their values (0 for padding), offsets (if TRACK), and which are real."""
     slot = tl.arange(0, 1 << BITS)[None, None, :]
-    surplus, tap = unravel(slot, kernel)
+    surplus, tap = unravel(slot.to(image.dtype), kernel)
     real, cell = live & (surplus == 0), ()
     for axis in tl.static_range(len(size)):
         start = point[axis] * TILE.stride[axis] - TILE.padding[axis]
-        cell += (start + tap[axis].to(start.dtype) * TILE.dilation[axis],)
+        cell += (start + tap[axis] * TILE.dilation[axis],)
         real &= (cell[axis] >= 0) & (cell[axis] < size[axis])
     offset = address(image, channel, cell, size, channels, TILE)
     values = tl.load((x_ptr if order_ptr is None else order_ptr) + offset, real, 0.0).to(REAL)

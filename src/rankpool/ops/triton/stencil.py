@@ -5,6 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from rankpool.ops.geometry import Window
+from rankpool.ops.networks import merge_passes
 
 Point = tuple[int, ...]
 
@@ -58,21 +59,13 @@ def make_stencil(window: Window, with_patch: bool) -> Stencil:
         cells=tuple(cells),
         shifts=tuple(shifts),
         members=tuple(tuple(map(cells.index, held)) for held in windows),
-        network=merge_exchange(window.cells),
+        network=tuple(
+            (i, i + distance)
+            for bit, match, distance in merge_passes(window.cells)
+            for i in range(window.cells - distance)
+            if i & bit == match
+        ),
         patch=tuple(map(cells.index, patch)),
         covers=tuple(tuple(own in held for held in windows) for own in patch),
         rivals=tuple(tuple(cell in others for cell in cells) for others in rivals),
     )
-
-
-def merge_exchange(n: int) -> tuple[tuple[int, int], ...]:
-    """Batcher's sorting network for n values (Knuth, algorithm 5.2.2M)."""
-    pairs = []
-    top = p = (1 << (n - 1).bit_length()) // 2
-    while p:
-        q, r, d = top, 0, p
-        while d:
-            pairs += [(i, i + d) for i in range(n - d) if i & p == r]
-            q, r, d = q // 2, p, q - p
-        p //= 2
-    return tuple(pairs)

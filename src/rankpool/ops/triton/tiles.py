@@ -9,6 +9,7 @@ so a new batch or image size does not compile again.
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -58,8 +59,8 @@ def make_tiling(problem: Problem, windows: int) -> Tiling:
         channels = min(64, windows)
         while channels > 4 and problem.channels / round_up(problem.channels, channels) < 0.75:
             channels //= 2
-    grid = map(max, problem.size, problem.output_size)
-    extent = max(problem.batch * problem.channels * math.prod(grid), *window.span, *window.stride)
+    padded_area = math.prod(map(operator.add, problem.size, window.padding))
+    extent = max(problem.batch * problem.channels * padded_area, *window.span, *window.stride)
     return Tiling(
         positions=windows // channels,
         channels=channels,
@@ -103,6 +104,13 @@ def program_share(channels, TILE: tl.constexpr):
     blocks = (channels + TILE.channels - 1) // TILE.channels
     program = tl.program_id(0).to(tl.int64 if TILE.wide else tl.int32)
     return program // blocks, program % blocks, blocks
+
+
+@triton.jit
+def spatial_axes(depth, height, width, TILE: tl.constexpr):
+    """Undo `three_axes`, giving a tuple in the type of the indices."""
+    INDEX: tl.constexpr = tl.int64 if TILE.wide else tl.int32
+    return (depth.to(INDEX), height.to(INDEX), width.to(INDEX))[3 - TILE.dims :]
 
 
 @triton.jit

@@ -3,9 +3,9 @@
 """Kernels for small windows: a thread holds a window in registers, as a tuple of tiles.
 
 Forward, a thread sorts its window with a network and sums it. Backward, it owns a patch of the
-input, one stride long on each axis, and the window of the same index. It loads every window that
-touches the patch and counts the ranks of its cells in each. So each input gradient is written
-once, with no atomics and no saved ranks.
+input, one stride long on each axis, and the window of the same index (for 3x3, two of each). It
+loads every window that touches the patch and counts the ranks of its cells in each. So each input
+gradient has one writer, with no atomics and no saved ranks.
 """
 
 import math
@@ -30,6 +30,7 @@ from rankpool.ops.triton.tiles import (
     is_global,
     make_tiling,
     program_share,
+    spatial_axes,
     sum_positions,
     three_axes,
     unravel,
@@ -51,7 +52,7 @@ def suits_backward(problem: Problem) -> bool:
     window = problem.window
     if not suits_forward(problem) or max(window.cells, math.prod(window.stride)) > 16:
         return False
-    return len(make_stencil(window, True).cells) + sum(problem.counts) <= 112
+    return len(make_stencil(window, True).cells) <= 64 and len(problem.counts) * window.cells <= 64
 
 
 def plan_forward(problem: Problem) -> Callable[..., None]:
@@ -67,7 +68,7 @@ def plan_forward(problem: Problem) -> Callable[..., None]:
 
 def plan_backward(problem: Problem) -> Callable[..., None]:
     stencil = make_stencil(problem.window, True)
-    tiling = _tiling(problem, len(stencil.cells) + sum(problem.counts))
+    tiling = _tiling(problem, len(stencil.cells) + len(stencil.patch) + sum(problem.counts))
     batch, channels = batch_and_channels(problem)
     grid = map(max, map(ceil_div, problem.size, tiling.stride), problem.output_size)
     positions = batch * math.prod(map(ceil_div, grid, stencil.repeat))
@@ -105,8 +106,8 @@ def _forward(
     TILE: tl.constexpr, STENCIL: tl.constexpr, COUNTS: tl.constexpr,
 ):  # fmt: skip
     N: tl.constexpr = len(STENCIL.members[0])
-    size = (depth, height, width)[3 - TILE.dims :]
-    out_size = (out_depth, out_height, out_width)[3 - TILE.dims :]
+    size = spatial_axes(depth, height, width, TILE)
+    out_size = spatial_axes(out_depth, out_height, out_width, TILE)
     tile, block, _ = program_share(channels, TILE)
     channel = block * TILE.channels + tl.arange(0, TILE.channels)[None, :]
     live, image, point = _locate(tile, positions, out_size, TILE, STENCIL)
@@ -138,8 +139,8 @@ def _backward(
     ENTRIES: tl.constexpr = len(COUNTS) * N
     ENTRY_SLOTS: tl.constexpr = triton.next_power_of_2(ENTRIES)
     REAL: tl.constexpr = table_ptr.dtype.element_ty
-    size = (depth, height, width)[3 - TILE.dims :]
-    out_size = (out_depth, out_height, out_width)[3 - TILE.dims :]
+    size = spatial_axes(depth, height, width, TILE)
+    out_size = spatial_axes(out_depth, out_height, out_width, TILE)
     group, block, blocks = program_share(channels, TILE)
     channel = block * TILE.channels + tl.arange(0, TILE.channels)
     weights_ptr = weight_set(table_ptr, channel[None, :], channels, TILE, ENTRIES)
@@ -159,13 +160,11 @@ def _backward(
                 if i % N < COUNTS[i // N]:
                     totals = tl.where(entry == i, sum_positions(sums[i], TILE)[:, None], totals)
                     probe += sums[i]
-            pending = tl.sum(probe) * 0 != 0
+            pending = tl.sum(probe) * 0 != 0  # true for NaN and infinities
 
     if TILE.per_channel:
-        part, wanted = (
-            group * channels + channel[:, None],
-            (entry < ENTRIES) & (channel[:, None] < channels),
-        )
+        part = group * channels + channel[:, None]
+        wanted = (entry < ENTRIES) & (channel[:, None] < channels)
     else:
         part, wanted = group * blocks + block, entry < ENTRIES
     tl.store(partial_ptr + part.to(tl.int64) * ENTRIES + entry, totals, wanted)
@@ -258,7 +257,7 @@ def _cell_gradient(
     # Counting in floats moves the additions to the GPU's wider floating-point pipeline.
     beaten_by = ()
     for i in tl.static_range(len(values)):
-        point = 0.0
+        score = 0.0
         if STENCIL.rivals[INDEX][i]:
             rival = values[i]
             if CAREFUL and i < CELL:
@@ -269,8 +268,8 @@ def _cell_gradient(
                 beats = ~(rival < value)  # negated, so that a NaN rival wins
             else:
                 beats = ~(rival <= value)
-            point = tl.where(beats, 1.0, 0.0)
-        beaten_by += (point,)
+            score = tl.where(beats, 1.0, 0.0)
+        beaten_by += (score,)
 
     grad = tl.zeros_like(value)
     for w in tl.static_range(len(STENCIL.shifts)):
@@ -306,11 +305,11 @@ def _store_patch(
 @triton.jit
 def _patch_origin(image, channel, point, size, channels, TILE: tl.constexpr):
     """The offset of the patch's first cell, and the input's stride on each axis."""
-    corner, steps = (), (channels if TILE.channels_last else 1,)
+    corner, steps = (), (tl.cast(channels, image.dtype) if TILE.channels_last else 1,)
     for axis in tl.static_range(len(TILE.stride)):
         corner += (point[axis] * TILE.stride[axis],)
     for axis in tl.static_range(len(size) - 1, 0, -1):
-        steps = (steps[0] * size[axis].to(image.dtype),) + steps
+        steps = (steps[0] * size[axis],) + steps
     return address(image, channel, corner, size, channels, TILE), steps
 
 
