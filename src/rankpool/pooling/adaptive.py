@@ -58,11 +58,13 @@ class DetailPreservingPool2d(Pool2d):
             nn.init.kaiming_normal_(self.reference.conv.weight)
 
     def pool(self, x: Tensor) -> Tensor:
-        log_alpha = per_channel(self.log_alpha, x).clamp(max=10)
-        power = per_channel(self.log_lambda, x).exp() / 2
         cells = Cells(x, self.window)
         values = cells.split(x)
         reference = mean = cells.mean(values)
+        # Spread over one sample, since broadcasting over a few innermost channels is slow.
+        sample = torch.ones_like(mean[:1])
+        log_alpha = sample * per_channel(self.log_alpha, x).clamp(max=10)
+        power = sample * (per_channel(self.log_lambda, x).exp() / 2)
         if self.reference is not None:
             with without_autocast(x):
                 reference = self.reference(x.to(self.log_alpha.dtype))
@@ -183,7 +185,7 @@ class LpPool2d(Pool2d):
         p = 1 + F.softplus(per_channel(self.rho, x))
         cells = Cells(x, self.window)
         # The sum of |x|^p is the total importance for log F = p log |x|, which cannot overflow.
-        logits = p * F.threshold(x.abs(), 1e-11, 1e-11).log()
+        logits = p * x.abs().add_(1e-11).log()
         return (softmax_sum_of_maps(cells, x.detach(), logits).log_mean(cells) / p).exp()
 
     def learned_values(self) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
@@ -109,6 +110,18 @@ def at_least_float32(x: Tensor) -> Tensor:
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     """For a depthwise convolution, which half precision hardly speeds up but may overflow."""
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def correlate(
+    x: Tensor, kernel: Tensor, stride: tuple[int, ...], dilation: tuple[int, ...] = (1, 1)
+) -> Tensor:
+    """Slide one 2d kernel over each channel of a batch, without padding."""
+    channels, channels_last = x.shape[1], is_channels_last(x)
+    if x.device.type == "cpu":
+        x = dense(x, channels_last=True)  # otherwise 6 times slower with few channels
+    with without_autocast(x):
+        weight = kernel.to(x.dtype).expand(channels, 1, -1, -1)
+        return dense(F.conv2d(x, weight, None, stride, 0, dilation, channels), channels_last)
 
 
 def parameter_shape(sharing: Sharing, channels: int | None) -> tuple[int, ...]:

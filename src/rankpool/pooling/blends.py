@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rankpool.ops.geometry import Size, Window
-from rankpool.pooling.base import Pool2d, Sharing, parameter_shape, without_autocast
+from rankpool.pooling.base import Pool2d, Sharing, correlate, parameter_shape
 from rankpool.pooling.checks import check_count, check_number
 from rankpool.pooling.constraints import Constrained, clip
 from rankpool.pooling.maxima import blend, blend_weights
@@ -97,12 +97,9 @@ class GatedPool2d(Pool2d):
         self.mask = nn.Parameter(0.1 * torch.randn(self.window.cells))
 
     def pool(self, x: Tensor) -> Tensor:
-        channels = x.shape[1]
         widths = self.window.pad_widths(x.shape[2:])
         padded = F.pad(x, widths) if any(width > 0 for width in widths) else x
-        mask = self.mask.to(x.dtype).view(self.kernel_size).expand(channels, 1, -1, -1)
-        with without_autocast(x):
-            gate = F.conv2d(padded, mask, None, self.stride, 0, self.dilation, channels)
+        gate = correlate(padded, self.mask.view(self.kernel_size), self.stride, self.dilation)
         return _blend_each_window(x, self.window, gate.sigmoid())
 
     def learned_values(self) -> dict[str, Tensor]:

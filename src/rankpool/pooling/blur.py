@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rankpool.ops.geometry import Size
-from rankpool.pooling.base import Pool2d, without_autocast
+from rankpool.pooling.base import Pool2d, correlate
 from rankpool.pooling.checks import check_count
 from rankpool.pooling.maxima import dense_maxima
 from rankpool.pooling.registry import register_pool
@@ -48,7 +48,4 @@ class BlurPool2d(Pool2d):
             widths = [before, after, *widths]
             reflect = reflect and max(before, after) < length
         padded = F.pad(maxima, widths, mode="reflect" if reflect else "replicate")
-        kernel = self.kernel.to(x.dtype).expand(x.shape[1], 1, -1, -1)
-        with without_autocast(x):
-            blurred = F.conv2d(padded, kernel, stride=self.stride, groups=x.shape[1])
-        return blurred[..., : counts[0], : counts[1]]
+        return correlate(padded, self.kernel, self.stride)[..., : counts[0], : counts[1]]

@@ -1,13 +1,13 @@
 """Pooling by importance, y = sum F(x) x / sum F(x), and the methods that are just an F."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from rankpool.errors import InputError
-from rankpool.ops.geometry import Size, Window, check_input, make_window
+from rankpool.ops.geometry import Size, Window, check_input, dense, is_channels_last, make_window
 from rankpool.pooling.base import Pool2d, Sharing, at_least_float32, parameter_shape, per_channel
 from rankpool.pooling.cells import Cells
 from rankpool.pooling.checks import check_count, check_flag, check_number
@@ -35,12 +35,16 @@ def importance_pool2d(
     """
     check_input(x, 2)
     window = make_window(2, kernel_size, stride, padding, dilation, ceil_mode)
-    return _pool(at_least_float32(x), log_importance, window).to(x.dtype, copy=True)
+    wide = at_least_float32(x)
+    return _pool(wide, _finite(log_importance.to(wide.dtype)), window).to(x.dtype, copy=True)
 
 
-def _pool(x: Tensor, log_importance: Tensor, window: Window) -> Tensor:
-    largest = torch.finfo(x.dtype).max
-    logits = F.hardtanh(log_importance.to(x.dtype), -largest, largest)  # inf - inf would be NaN
+def _finite(logits: Tensor) -> Tensor:
+    largest = torch.finfo(logits.dtype).max
+    return F.hardtanh(logits, -largest, largest)  # inf - inf would be NaN
+
+
+def _pool(x: Tensor, logits: Tensor, window: Window) -> Tensor:
     try:
         logits = logits.expand_as(x)
     except RuntimeError:
@@ -56,7 +60,12 @@ class ImportancePool2d(Pool2d):
 
     A subclass defines `importance`, or `log_importance` where F may overflow. Either takes a
     batch (N, C, H, W) in float32 or wider, and returns a map that broadcasts to it.
+
+    Attributes:
+        always_finite: Set it if log F is never infinite, to save a pass over the map.
     """
+
+    always_finite: ClassVar[bool] = False
 
     def importance(self, x: Tensor) -> Tensor:
         """F for each cell. Negative values count as 0."""
@@ -68,12 +77,15 @@ class ImportancePool2d(Pool2d):
         return F.threshold(self.importance(x).to(x.dtype), tiny, tiny).log()
 
     def pool(self, x: Tensor) -> Tensor:
-        return _pool(x, self.log_importance(x), self.window)
+        logits = self.log_importance(x).to(x.dtype)
+        return _pool(x, logits if self.always_finite else _finite(logits), self.window)
 
 
 @register_pool("softpool", source="Stergiou et al. 2021")
 class SoftPool2d(ImportancePool2d):
     """Values weighted by exp(x)."""
+
+    always_finite = True
 
     def log_importance(self, x: Tensor) -> Tensor:
         return x
@@ -82,6 +94,8 @@ class SoftPool2d(ImportancePool2d):
 @register_pool("exp", source="Zhao and He")
 class ExpPool2d(ImportancePool2d):
     """Values weighted by exp(beta x), with beta learned or fixed."""
+
+    always_finite = True
 
     def __init__(
         self,
@@ -113,6 +127,8 @@ class EntropyPool2d(ImportancePool2d):
         hard: Return the window's most common value, the first on a tie, instead of a mean.
     """
 
+    always_finite = True
+
     def __init__(
         self, kernel_size: Size = 2, *, bins: int = 16, hard: bool = False, **window: Any
     ) -> None:
@@ -121,15 +137,13 @@ class EntropyPool2d(ImportancePool2d):
         self.hard = check_flag("hard", hard)
 
     def log_importance(self, x: Tensor) -> Tensor:
-        maps = x.detach().flatten(2)
+        maps = x.detach().contiguous().flatten(2)
         low, high = maps.amin(2, keepdim=True), maps.amax(2, keepdim=True)
         extent = (high - low).clamp(min=torch.finfo(x.dtype).tiny)
-        places = (maps - low).mul_(self.bins).div_(extent)
-        bins = places.long().clamp_(0, self.bins - 1)
+        bins = (maps - low).mul_(self.bins).div_(extent).long().clamp_(0, self.bins - 1)
         counts = bins.new_zeros(*maps.shape[:2], self.bins)
         counts.scatter_add_(2, bins, bins.new_ones(()).expand_as(bins))
-        # Written over `places`, which has the memory format of x.
-        return places.copy_(counts.to(x.dtype).log().gather(2, bins)).view_as(x)
+        return dense(counts.to(x.dtype).log().gather(2, bins).view(x.shape), is_channels_last(x))
 
     def pool(self, x: Tensor) -> Tensor:
         if not self.hard:
@@ -146,6 +160,8 @@ class LocalImportancePool2d(ImportancePool2d):
         bottleneck: The width of a 1x1, 3x3, 1x1 network (the authors' is 128), in place of
             one 3x3 convolution.
     """
+
+    always_finite = True
 
     def __init__(
         self, kernel_size: Size = 2, *, channels: int, bottleneck: int | None = None, **window: Any

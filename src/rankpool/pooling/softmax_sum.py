@@ -37,12 +37,16 @@ def softmax_sum_of_cells(
     return SoftmaxSum(*run(_OfCells, *values, *cells.mask(logits, -math.inf)))
 
 
+def _weight(logit: Tensor, shift: Tensor) -> Tensor:
+    return (logit - shift).mul_(math.log2(math.e)).exp2_()  # half of exp's time on an AMD CPU
+
+
 def _forward(values: Sequence[Tensor], logits: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     # Each window's own largest logit comes off, so exp cannot overflow and the scale is at least 1.
     shift = reduce(torch.maximum, [logit.detach() for logit in logits]).clone()
     weighted, scale = torch.zeros_like(shift), torch.zeros_like(shift)
     for value, logit in zip(values, logits, strict=True):
-        weight = (logit - shift).exp_()
+        weight = _weight(logit, shift)
         weighted.addcmul_(weight, value)
         scale.add_(weight)
     return weighted / scale, scale, shift
@@ -55,7 +59,7 @@ def _backward(
     grad_value, grad_scale, _ = grads
     share = torch.zeros_like(result.scale) if grad_value is None else grad_value / result.scale
     for value, logit in zip(values, logits, strict=True):
-        weight = (logit - result.shift).exp_()
+        weight = _weight(logit, result.shift)
         direct = weight * share
         through_logit = (value - result.value).mul_(direct)
         if grad_scale is not None:
