@@ -47,6 +47,17 @@ def test_the_exported_file_gives_the_runs_predictions(run, tmp_path, name, execu
     np.testing.assert_allclose(np.exp(log_probs.max(1)), confidences, atol=1e-5)
 
 
+def test_onnx_keeps_a_small_constant_that_guards_a_logarithm(run, tmp_path):
+    class Guarded(torch.nn.Module):
+        def forward(self, x):
+            return (x.mean((2, 3)).mul(0) + 1e-11).log()
+
+    pytest.importorskip("onnxscript")
+    loaded = rankpool.load_run(run)
+    loaded.model = Guarded()
+    assert export.export_run(loaded, tmp_path / "m.onnx") < 1e-5
+
+
 def test_a_few_shot_run_exports_its_encoder(tmp_path):
     flags = ["--data.n_way=2", "--data.n_query=1", "--data.train_batches=1", *TINY_NETWORK]
     data = write_classes(tmp_path / "data", "abcdef", 2)

@@ -102,15 +102,19 @@ def _as_onnx(program: ExportedProgram, about: dict[str, object]) -> tuple[bytes,
     if not all(map(importlib.util.find_spec, ("onnx", "onnxscript", "onnxruntime"))):
         raise InputError("ONNX export needs more packages: pip install 'rankpool[onnx]'")
     import onnxruntime
+    import onnxscript.optimizer
 
     converted = torch.onnx.export(
         program,
         input_names=["images"],
         output_names=[str(about["output"])],
         dynamic_shapes=({0: "batch"},),
+        optimize=False,  # its rewrites take x + 1e-11 for x, which turns log(0) into NaN
         verbose=False,
     )
     assert converted is not None
+    onnxscript.optimizer.fold_constants(converted.model)
+    onnxscript.optimizer.remove_unused_nodes(converted.model)
     converted.model.metadata_props["rankpool"] = json.dumps(about)
     content = converted.model_proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
