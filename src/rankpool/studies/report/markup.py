@@ -70,7 +70,7 @@ def as_latex(tables: Sequence[Table]) -> str:
             r"\begin{table}[htbp]",
             r"  \centering",
             rf"  \caption{{{latex_text(table.caption)}}}",
-            r"  \smallskip\footnotesize\setlength{\tabcolsep}{3pt}",
+            r"  \medskip\footnotesize\setlength{\tabcolsep}{5pt}",
             rf"  \fittable{{\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
             *(r"    \toprule", line(table.header), r"    \midrule"),
             *map(line, table.rows),

@@ -190,8 +190,8 @@ def _cost_table(analysis: Analysis) -> Table:
         if group.values("parameters")
     ]
     caption = (
-        "Size, and the training time of each run's median epoch. Runs share the machine, so the "
-        "times compare the arms but are no benchmark."
+        "Size, and the training time of each run's median epoch. It is wall-clock time, so it "
+        "depends on what else the machine was doing, the study's other runs included."
     )
     return Table(caption, ["Arm", "Parameters", "Seconds per epoch", "Accuracy (%)"], rows)
 
