@@ -167,7 +167,8 @@ def test_new_batches_and_sizes_compile_nothing(channels, channels_last):
 
 def test_backward_keeps_only_the_input_and_the_weights():
     x, weights = torch.randn(2, 3, 8, 8, requires_grad=True), torch.randn(9)
-    saved = rank_pool(x, weights, STEM, "numba").grad_fn.saved_tensors
+    out = rank_pool(x, weights, STEM, "numba")
+    saved = out.grad_fn.saved_tensors
     assert [tensor.data_ptr() for tensor in saved] == [x.data_ptr(), weights.data_ptr()]
 
 
@@ -197,12 +198,17 @@ def test_a_plain_cpu_with_nowhere_to_cache(tmp_path):
         import torch
         from rankpool.ops import make_window, rank_pool
         assert not {"numba", "triton"} & set(sys.modules)
-        for dtype, shape, kernel in [(torch.float32, (2, 9, 7, 7), 3), (torch.half, (1, 3, 4, 50), 2)]:
+        cases = (torch.float32, (2, 9, 7, 7), 3), (torch.half, (1, 3, 4, 50), 2)
+        for dtype, shape, kernel in cases:
             x = torch.randn(shape).relu().to(dtype).requires_grad_()
             weights = torch.randn(kernel**2, requires_grad=True)
-            outs = [rank_pool(x, weights, make_window(2, kernel, 2), b) for b in ("numba", "reference")]
+            window = make_window(2, kernel, 2)
+            outs = [rank_pool(x, weights, window, name) for name in ("numba", "reference")]
             results = [(y, *torch.autograd.grad(y.sum(), (x, weights))) for y in outs]
             torch.testing.assert_close(*results, rtol=2e-3, atol=2e-3)
+        x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.half).view(1, -1)
+        out = rank_pool(x, torch.tensor([1.5]), make_window(1, 1))
+        torch.testing.assert_close(out, (x.float() * 1.5).half(), rtol=0, atol=0, equal_nan=True)
     """
     (tmp_path / "file").touch()
     environment = {

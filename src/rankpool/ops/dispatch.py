@@ -41,7 +41,7 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = 
     if torch.jit.is_tracing():  # TorchScript cannot record the operator's symbolic sizes
         plain = portable if torch.onnx.is_in_onnx_export() else reference
         return plain.rank_pool(x, weights, window)
-    if torch.compiler.is_exporting():
+    if torch.compiler.is_exporting() and not torch._C._are_functorch_transforms_active():
         return exporting.pool(x, weights, *window, backend)
     if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)
@@ -122,4 +122,4 @@ class _EagerPool(torch.autograd.Function):
 
 
 # `Function.apply` only adds checks for `torch.func`, which `_is_plain_eager` has made.
-_apply_eagerly = super(torch.autograd.Function, _EagerPool).apply  # type: ignore[misc]
+_apply_eagerly = super(torch.autograd.Function, _EagerPool).apply

@@ -124,9 +124,9 @@ def check_input(x: Tensor, dims: int) -> None:
 
 
 def unfold(x: Tensor, window: Window, fill: float = 0.0) -> Tensor:
-    """Copy out every window: (..., *spatial) to (..., *output_size, cells), cells in row-major order.
+    """Copy out every window: (..., *spatial) to (..., *output_size, cells).
 
-    Cells outside the map hold `fill`.
+    The cells are in row-major order, and those outside the map hold `fill`.
     """
     first = x.dim() - window.dims
     x = torch.nn.functional.pad(x, window.pad_widths(x.shape[first:]), value=fill)

@@ -108,7 +108,8 @@ class _Pool(_Differentiable):
 
     @staticmethod
     def jvp(ctx: Any, dx: Tensor | None, _: Any, dweights: Tensor | None, __: Any) -> Any:
-        return _pool_tangent(*ctx.saved_tensors, dx, dweights, ctx.settings.values)
+        x, order, weights = ctx.saved_tensors
+        return _pool_tangent(x, order, weights, dx, dweights, ctx.settings.values)
 
     @staticmethod
     def vmap(

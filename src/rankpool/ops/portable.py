@@ -59,7 +59,7 @@ def _cells(x: Tensor, window: Window) -> list[Tensor]:
         [slice(k * gap, k * gap + (count - 1) * stride + 1, stride) for k in range(kernel)]
         for kernel, stride, gap, count in axes
     ]
-    return [x[(..., *cell)] for cell in itertools.product(*slices)]
+    return [x[cell] for cell in itertools.product([slice(None)], [slice(None)], *slices)]
 
 
 def _in_order(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:

@@ -11,20 +11,26 @@ def stretch(weights: Tensor, counts: Tensor, width: int) -> Tensor:
     v gets W((r+1)/v) - W(r/v). Ranks from v on get 0.
     """
     m = weights.shape[-1]
+    ranks, counts = torch.arange(width + 1, device=weights.device), counts.unsqueeze(-1)
+    edges = torch.minimum(ranks, counts)
+    stretched = sums_between(weights, edges * m, counts.clamp(min=1))
+    unchanged = torch.nn.functional.pad(weights, (0, 1))[..., edges[..., :-1].clamp(max=m)]
+    return torch.where(counts == m, unchanged, stretched.to(weights.dtype))
+
+
+def sums_between(values: Tensor, edges: Tensor, divisor: Tensor) -> Tensor:
+    """The sums of `values` from each of the places `edges / divisor` to the next.
+
+    A value that an edge cuts counts in proportion. Whole-number edges keep that exact.
+    """
     # Differences of a running sum cancel, so it is kept in float64 wherever that exists.
-    wide = weights.to(torch.float32 if weights.device.type == "mps" else torch.float64)
+    wide = values.to(torch.float32 if values.device.type == "mps" else torch.float64)
     slopes = torch.nn.functional.pad(wide, (0, 1))
     knots = torch.nn.functional.pad(wide.cumsum(-1), (1, 0))
-    ranks = torch.arange(width + 1, device=weights.device)
-    counts = counts.unsqueeze(-1)
-    edges = torch.minimum(ranks, counts) * m  # in units of 1 / (m v), so that they are exact
-    divisor = counts.clamp(min=1)
     knot = edges // divisor
     share = (edges - knot * divisor).to(wide.dtype) / divisor.to(wide.dtype)
     cumulative = knots[..., knot] + share * slopes[..., knot]
-    stretched = cumulative[..., 1:] - cumulative[..., :-1]
-    unchanged = slopes[..., knot[..., :-1]]
-    return torch.where(counts == m, unchanged, stretched).to(weights.dtype)
+    return cumulative[..., 1:] - cumulative[..., :-1]
 
 
 def median_weights(cells: int) -> Tensor:

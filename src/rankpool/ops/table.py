@@ -5,77 +5,83 @@ import functools
 import torch
 from torch import Tensor
 
-from rankpool.ops.stretch import stretch
+from rankpool.ops.stretch import stretch, sums_between
 
 MOST_MATRIX_ENTRIES = 1 << 14
+MOST_MATRIX_TERMS = 1 << 20  # over all channels' weights
 MOST_PRODUCT_ENTRIES = 1 << 12  # above this, oneDNN may round a product to bfloat16
 
 
 class Stretcher:
-    """The linear map from weights like these to a table of `counts` by `cells`, and its transpose."""
+    """The linear map from weights like these to a table, and its transpose.
+
+    A small map is kept as a matrix, which takes the fewest operations to apply.
+    """
 
     def __init__(self, weights: Tensor, counts: tuple[int, ...], cells: int):
-        self._ranks, self._counts, self._cells = weights.shape[-1], counts, cells
+        self._ranks, self._cells = weights.shape[-1], cells
         self._is_identity = self._ranks == cells and counts == (cells,)
-        self._matrix: Tensor | None = None
         entries = self._ranks * len(counts) * cells
-        if not self._is_identity and entries <= MOST_MATRIX_ENTRIES:
-            self._matrix = _matrix(self._ranks, counts, cells, weights.dtype, weights.is_cuda)
-        # Elsewhere autocast or TF32 would round a matrix product.
-        self._may_multiply = (
-            weights.is_cpu and weights.dim() == 1 and entries <= MOST_PRODUCT_ENTRIES
-        )
-        if self._matrix is not None and self._may_multiply:
-            self._transposed = self._matrix.T
+        terms = weights.numel() * len(counts) * cells
+        self._has_matrix = entries <= MOST_MATRIX_ENTRIES and terms <= MOST_MATRIX_TERMS
+        # On other devices, autocast or TF32 would round a matrix product.
+        self._multiplies = weights.is_cpu and weights.dim() == 1 and entries <= MOST_PRODUCT_ENTRIES
+        if self._is_identity:
+            return
+        if self._has_matrix:
+            self._constant = _matrix(self._ranks, counts, cells, weights.dtype, weights.is_cuda)
+        else:
+            self._constant = _counts(counts, weights.is_cuda)
 
     def keep_on(self, device: torch.device) -> None:
         """Save the copy to a CUDA device in each call.
 
         Only for plain eager calls: a CUDA graph's memory pool must not hold a cached tensor.
         """
-        if self._matrix is not None and not torch.cuda.is_current_stream_capturing():
-            self._matrix = _on_device(self._matrix, device)
+        if not self._is_identity and not torch.cuda.is_current_stream_capturing():
+            self._constant = _on_device(self._constant, device)
 
     def table(self, weights: Tensor) -> Tensor:
         if self._is_identity:
             return weights.contiguous().resolve_neg()
-        if self._matrix is None:
-            return torch.cat([_stretch(weights, n, self._cells) for n in self._counts], -1)
-        if self._may_multiply:
-            return self._matrix.mv(weights)
-        matrix = self._matrix.to(weights.device, non_blocking=True)
-        return (weights.unsqueeze(-2) * matrix).sum(-1).contiguous()
+        if self._multiplies:
+            return self._constant.mv(weights)
+        constant = self._constant.to(weights.device, non_blocking=True)
+        if self._has_matrix:
+            return (weights.unsqueeze(-2) * constant).sum(-1).contiguous()
+        return stretch(weights, constant, self._cells).flatten(-2).contiguous()
 
     def gradient(self, grad_table: Tensor) -> Tensor:
         if self._is_identity:
             return grad_table
-        if self._matrix is None:
-            # The transpose of stretching m weights to v ranks is stretching v to m, times m / v.
-            m = self._ranks
-            grad = grad_table.new_zeros(*grad_table.shape[:-1], m)
-            for row, v in zip(grad_table.split(self._cells, -1), self._counts, strict=True):
-                if v:
-                    grad.add_(_stretch(row[..., :v], m, m), alpha=m / v)
-            return grad
-        if self._may_multiply:
-            return self._transposed.mv(grad_table)
-        matrix = self._matrix.to(grad_table.device, non_blocking=True)
-        return (grad_table.unsqueeze(-1) * matrix).sum(-2).contiguous()
+        if self._multiplies:
+            return self._constant.t().mv(grad_table)
+        device = grad_table.device
+        constant = self._constant.to(device, non_blocking=True)
+        if self._has_matrix:
+            return (grad_table.unsqueeze(-1) * constant).sum(-2).contiguous()
+        # The transpose of stretching m weights to v ranks is stretching v to m, times m / v.
+        m, counts = self._ranks, constant.unsqueeze(-1)
+        row_starts = torch.arange(len(counts), device=device).unsqueeze(-1) * (self._cells * m)
+        edges = row_starts + torch.arange(m + 1, device=device) * counts
+        rows = sums_between(grad_table, edges, counts.new_full((), m))
+        return (rows * m / counts.clamp(min=1)).sum(-2).to(grad_table.dtype).contiguous()
 
 
-def _stretch(weights: Tensor, count: int, width: int) -> Tensor:
-    return stretch(weights, torch.full((), count, device=weights.device), width)
+# These caches never drop an entry, because a CUDA graph may point at it.
+@functools.cache
+def _counts(counts: tuple[int, ...], pin: bool) -> Tensor:
+    return torch.tensor(counts, device="cpu", pin_memory=pin)
 
 
-# Neither cache ever drops an entry, because a CUDA graph may point at it.
 @functools.cache
 def _matrix(m: int, counts: tuple[int, ...], cells: int, dtype: torch.dtype, pin: bool) -> Tensor:
     """(len(counts) * cells, m), on the host."""
     identity = torch.eye(m, dtype=dtype, device="cpu")
-    matrix = stretch(identity, torch.tensor(counts, device="cpu"), cells).flatten(1).T.contiguous()
+    matrix = stretch(identity, _counts(counts, False), cells).flatten(1).T.contiguous()
     return matrix.pin_memory() if pin else matrix
 
 
 @functools.cache
-def _on_device(matrix: Tensor, device: torch.device) -> Tensor:
-    return matrix.to(device)
+def _on_device(constant: Tensor, device: torch.device) -> Tensor:
+    return constant.to(device)

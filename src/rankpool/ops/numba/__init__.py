@@ -1,7 +1,8 @@
 """The CPU back end.
 
 `plan` cuts a problem into tasks, and `kernel` runs them on torch's threads. Each thread's `worker`
-splits its tasks into `regions` of like windows, whose pooling is in `small_window` and `any_window`.
+walks its tasks in `steps`, which split into `regions` of like windows. The pooling itself is in
+`small_window` and `any_window`, written with the vectors of `simd`.
 """
 
 import ctypes
@@ -11,11 +12,13 @@ import sys
 
 from torch import Tensor
 
+from rankpool.ops.geometry import whole_map
 from rankpool.ops.numba.kernel import Kernel
 from rankpool.ops.problem import Problem
 
 MOST_UNROLLED_CELLS = 27
-FRESH_MAPPING_BYTES = 32 << 20  # from this size on, glibc maps new pages for every allocation
+HUGE_PAGES_FROM_BYTES = 4 << 20
+_C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def forward(problem: Problem, x: Tensor, order: Tensor | None, table: Tensor, out: Tensor) -> None:
@@ -51,12 +54,8 @@ def _run(
 def _quick_kernel(problem: Problem, backward: bool) -> Kernel | None:
     window = problem.window
     # Global pooling would be unrolled anew for every size of map.
-    is_global = window.kernel_size == problem.size and window.stride == (1,) * window.dims
-    if (
-        window.cells > MOST_UNROLLED_CELLS
-        or 0 in problem.counts
-        or (is_global and not any(window.padding))
-    ):
+    is_global = window == whole_map(problem.size)
+    if is_global or window.cells > MOST_UNROLLED_CELLS or 0 in problem.counts:
         return None
     return Kernel(problem, backward, unrolled=True, has_order=False)
 
@@ -68,8 +67,8 @@ def _general_kernel(problem: Problem, backward: bool, has_order: bool) -> Kernel
 
 def _ask_for_huge_pages(tensor: Tensor) -> None:
     """Faulting a large result in by 4 KB pages takes longer than computing it. NumPy asks too."""
-    if tensor.nbytes >= FRESH_MAPPING_BYTES and sys.platform == "linux":
+    if tensor.nbytes >= HUGE_PAGES_FROM_BYTES and _C_LIBRARY:
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         start = ctypes.c_void_p(tensor.data_ptr() + skipped)
         length = ctypes.c_size_t(tensor.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+        _C_LIBRARY.madvise(start, length, mmap.MADV_HUGEPAGE)

@@ -44,12 +44,12 @@ def forward(variant: Variant, region: Any) -> None:
         with loop(region.cells) as rank:
             weight = variant.weight(region, rank, lane)
             total.set(multiply_add(from_key(ranking.key(rank), weight), weight, total.get()))
-        write(region.out + out_at + lane, total.get(), variant.count(region, lane))
+        write(region.out + out_at + lane, total.get(), variant.lanes_left(region, lane))
 
 
 def backward(variant: Variant, region: Any) -> None:
     with each_vector(region) as (at, out_at, lane):
-        count = variant.count(region, lane)
+        count = variant.lanes_left(region, lane)
         ranking = _Ranking(variant, region, at, lane)
         grad = read(region.out + out_at + lane, count)
         with loop(region.cells) as rank:
@@ -79,7 +79,7 @@ class _Ranking:
 
         def key_of(tensor: Pointer, number: Value) -> Value:
             place = tensor + at + lane + (region.offsets + number).scalar()
-            return to_key(read(place, variant.count(region, lane)))
+            return to_key(read(place, variant.lanes_left(region, lane)))
 
         blocks = (region.cells + self._block - 1) // self._block
         with loop(blocks) as block:

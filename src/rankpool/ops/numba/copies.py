@@ -1,6 +1,7 @@
 """Routines that copy between a tensor and a channels-last buffer in the type of the sums."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ def _straight(copy: Any) -> None:
         write(copy.tensor + at, (copy.buffer + at)[0], elements - at)
 
 
-_WAYS = {
+_WAYS: dict[str, Callable[[Any], None]] = {
     "transpose in": functools.partial(_transposing, True),
     "transpose out": functools.partial(_transposing, False),
     "straight out": _straight,

@@ -9,15 +9,27 @@ import math
 import torch
 from numba.core import types
 
-from rankpool.ops.numba.simd import FLOAT32, INT16, INT32, Pointer, Value, minimum, where
+from rankpool.ops.numba.simd import (
+    CPU_FEATURES,
+    FLOAT16,
+    FLOAT32,
+    INT16,
+    INT32,
+    Pointer,
+    Value,
+    minimum,
+    where,
+)
 
 # Numba has no 16-bit floats on the CPU, so two integer types stand for their bits.
-STORAGE = {
+STORAGE: dict[torch.dtype, types.Type] = {
     torch.float64: types.float64,
     torch.float32: types.float32,
     torch.bfloat16: types.int16,
     torch.float16: types.uint16,
 }
+# Elsewhere LLVM may convert by calling a runtime library, which Numba lacks.
+_CONVERTS_FLOAT16 = "+f16c" in CPU_FEATURES
 _EXPONENT_GAP = (127 - 15) << 23  # between the biases of float32 and float16
 
 
@@ -30,14 +42,18 @@ def read(pointer: Pointer, count: Value) -> Value:
     stored = pointer.load(count)
     if stored.is_float:
         return stored
-    bits = stored.convert("zext", INT32)
     is_bfloat16 = pointer.dtype == STORAGE[torch.bfloat16]
+    if _CONVERTS_FLOAT16 and not is_bfloat16:
+        return stored.convert("bitcast", FLOAT16).convert("fpext", FLOAT32)
+    bits = stored.convert("zext", INT32)
     return (bits << 16 if is_bfloat16 else _widen_float16(bits)).as_float()
 
 
 def write(pointer: Pointer, value: Value, count: Value) -> None:
     """Store up to `count` elements in a tensor, rounding half types to nearest even."""
-    if pointer.element == INT16:
+    if _CONVERTS_FLOAT16 and pointer.dtype == STORAGE[torch.float16]:
+        value = value.convert("fptrunc", FLOAT16).convert("bitcast", INT16)
+    elif pointer.element == INT16:
         is_bfloat16 = pointer.dtype == STORAGE[torch.bfloat16]
         narrow = _round_to_bfloat16 if is_bfloat16 else _round_to_float16
         value = narrow(value.as_bits()).convert("trunc", INT16)
@@ -72,7 +88,6 @@ def _round_to_bfloat16(bits: Value) -> Value:
     return where(bits & 0x7FFFFFFF > 0x7F800000, 0x7FC0, _shift_to_nearest_even(bits, 16))
 
 
-# LLVM's own float16 conversions call a runtime library that Numba lacks on CPUs without F16C.
 def _widen_float16(bits: Value) -> Value:
     magnitude = bits & 0x7FFF
     wide = (magnitude << 13) + _EXPONENT_GAP

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rankpool.ops import networks
-from rankpool.ops.numba import any_window, copies, regions, sums, worker
+from rankpool.ops.numba import any_window, copies, job, regions, sums, worker
 from rankpool.ops.numba.encoding import sum_type
 from rankpool.ops.numba.plan import make_plan, prefetch_offsets
 from rankpool.ops.numba.routines import words
@@ -27,13 +27,13 @@ _torch = ctypes.CDLL(
 )
 _parallel_for = _torch.torch_parallel_for
 _parallel_for.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p, ctypes.c_char_p]
-_CALL = struct.Struct(f"{len(worker.Call._fields)}Q")
+_CALL = struct.Struct(f"{len(job.Call._fields)}Q")
 _FINISH = struct.Struct(f"{len(sums.Finish._fields)}Q")
 _BYTE = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Kernel:
-    """One direction of one problem. If `unrolled`, it is quicker but only right for finite values."""
+    """One direction of one problem. If `unrolled`, it is quicker but needs finite values."""
 
     def __init__(self, problem: Problem, backward: bool, unrolled: bool, has_order: bool):
         plan = make_plan(problem, backward, unrolled, has_order)
@@ -63,7 +63,7 @@ class Kernel:
             copy_out = copies.routine("transpose out", problem.dtype).address
         elif backward and method.overlapping:
             copy_out = copies.routine("straight out", problem.dtype).address
-        links = worker.Links(
+        links = job.Links(
             by_count=self._by_count.ctypes.data,
             copy_in=copy_in,
             copy_out=copy_out,

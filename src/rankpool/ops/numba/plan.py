@@ -1,7 +1,7 @@
 """How a problem is cut into tasks for the threads, and tasks into steps that fit a core's cache.
 
-A task is some maps, some channels, and a strip of windows along the outermost spatial axis. The cuts
-depend on the problem alone, so results are the same on any number of threads.
+A task is some maps, some channels, and a strip of windows along the outermost spatial axis. The
+cuts depend on the problem alone, so results are the same on any number of threads.
 """
 
 import itertools
@@ -17,7 +17,8 @@ from rankpool.ops.problem import Problem
 STEP_ELEMENTS = 1 << 15  # of the input
 LEAST_CHUNK_WORK = 1 << 11  # vectors of cells; less is not worth waking a thread for
 MOST_CHUNKS = 256
-WIDEST_SPACING = 4
+THREAD_GAP_BYTES = 1 << 14  # or one core's prefetcher keeps taking the next core's buffers
+WIDEST_SPACING = 4  # the largest stride at which a row's windows may be the lanes
 FEW_CHANNELS = 4
 LONG_ROW = LANES * 3 // 8  # windows
 PREFETCH_ELEMENTS = 1024
@@ -64,13 +65,13 @@ class Cuts(NamedTuple):
 class Method(NamedTuple):
     backward: int
     staged: int  # channels come first, so steps are transposed into buffers
-    flat: int
+    flat: int  # this and the next four are explained in `Variant`
     spacing: int
     bundle: int
     whole: int
     overlapping: int
     zeroes: int  # the input's gradient is not simply written, once per cell
-    buffers_grads: int
+    buffers_grads: int  # in every step, not only at a strip's ends
     has_order: int
     sets: int
     entries: int  # of one set's table
@@ -90,6 +91,7 @@ class Scratch(NamedTuple):
     order: int
     out: int
     grads: int
+    gap: int
     end: int
 
 
@@ -112,10 +114,9 @@ def make_plan(problem: Problem, backward: bool, unrolled: bool, has_order: bool)
     entries = len(problem.counts) * problem.window.cells
     cuts = _cut(shape, staged, backward, entries * problem.weight_sets)
 
-    cells, out_cells = _step_cells(shape, cuts)
     whole_vectors = _round_up(cuts.lanes, LANES)
     # Buffers are padded to whole vectors, unless that would blow a few long rows up.
-    is_padded = staged and cells <= STEP_ELEMENTS
+    is_padded = staged and _step_cells(shape, cuts)[0] <= STEP_ELEMENTS
     pitch = whole_vectors if is_padded else cuts.lanes
     whole = (is_padded and shared) or (not flat and problem.channels % LANES == 0)
     item_bytes = problem.dtype.itemsize
@@ -139,19 +140,30 @@ def make_plan(problem: Problem, backward: bool, unrolled: bool, has_order: bool)
         item_bytes=item_bytes,
         sum_bytes=sum_bytes,
     )
+    return Plan(shape, cuts, method, _lay_out(problem.window.cells, shape, cuts, method, unrolled))
+
+
+def _lay_out(
+    window_cells: int, shape: Shape, cuts: Cuts, method: Method, unrolled: bool
+) -> Scratch:
     # Transposing works on whole squares of vectors, and so overruns.
-    buffer, out_buffer = [((n + LANES) * pitch + LANES) * sum_bytes for n in (cells, out_cells)]
-    lengths = (
-        problem.window.cells * 8,
-        3 * (problem.window.cells + LARGEST_BLOCK) * LANES * sum_bytes * (not unrolled),
-        entries * method.sums_pitch * sum_bytes * backward,
-        buffer * staged,
-        buffer * (staged and has_order),
-        out_buffer * staged,
-        buffer * (backward and (method.buffers_grads or (overlapping and cuts.strips > 1))),
+    buffer, out_buffer = (
+        ((cells + LANES) * method.pitch + LANES) * method.sum_bytes
+        for cells in _step_cells(shape, cuts)
     )
-    starts = itertools.accumulate((_round_up(length, 64) for length in lengths), initial=0)
-    return Plan(shape, cuts, method, Scratch(*starts))
+    buffers_grads = method.buffers_grads or (method.overlapping and cuts.strips > 1)
+    lengths = Scratch(
+        offsets=window_cells * 8,
+        ranked=0 if unrolled else 3 * (window_cells + LARGEST_BLOCK) * LANES * method.sum_bytes,
+        sums=method.entries * method.sums_pitch * method.sum_bytes if method.backward else 0,
+        x=buffer if method.staged else 0,
+        order=buffer if method.staged and method.has_order else 0,
+        out=out_buffer if method.staged else 0,
+        grads=buffer if method.backward and buffers_grads else 0,
+        gap=THREAD_GAP_BYTES if cuts.chunks > 1 else 0,
+        end=0,
+    )
+    return Scratch(*itertools.accumulate((_round_up(n, 64) for n in lengths[:-1]), initial=0))
 
 
 def prefetch_offsets(plan: Plan) -> list[int]:
@@ -178,7 +190,7 @@ def _axes(problem: Problem) -> tuple[Axis, Axis, Axis]:
     for i in range(window.dims):
         geometry = window.kernel_size, window.stride, window.padding, window.dilation, window.span
         pitches = math.prod(size[i + 1 :]), math.prod(windows[i + 1 :])
-        axes.append(Axis(size[i], windows[i], *(values[i] for values in geometry), *pitches))
+        axes.append(Axis._make([size[i], windows[i], *(field[i] for field in geometry), *pitches]))
     return axes[-3], axes[-2], axes[-1]
 
 

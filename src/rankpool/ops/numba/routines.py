@@ -7,7 +7,6 @@ another by address, so each is compiled once and a new window or dtype only adds
 import functools
 import hashlib
 import typing
-from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
 from typing import Any
@@ -15,10 +14,9 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic
 
 from rankpool.ops import geometry, networks
-from rankpool.ops.numba.simd import CPU_FEATURES
+from rankpool.ops.numba.simd import COMPILE_OPTIONS, CPU_FEATURES, intrinsic
 
 ONE_BLOCK = types.void(types.voidptr)
 
@@ -32,18 +30,15 @@ def compile_routine(
     # time can mix up its entries. A name per variant avoids that, and follows edits to any module.
     identity = f"{variant} {CPU_FEATURES} {numba.__version__} {_sources()}"
     routine.__qualname__ += "_" + hashlib.sha256(identity.encode()).hexdigest()[:16]
-    build: Callable[..., Any] = functools.partial(
-        numba.cfunc, signature, _nrt=False, error_model="numpy"
-    )
     try:
-        return build(cache=True)(routine)
+        return numba.cfunc(signature, cache=True, **COMPILE_OPTIONS)(routine)
     except (RuntimeError, OSError):  # no folder can hold the cache
-        return build(cache=False)(routine)
+        return numba.cfunc(signature, **COMPILE_OPTIONS)(routine)
 
 
 def block_type(block: Any, **pointees: types.Type) -> types.Type:
     """The Numba type of a named tuple of integers, in which the named fields are pointers."""
-    members = []
+    members: list[types.Type] = []
     for name, annotation in typing.get_type_hints(block).items():
         if name in pointees:
             members.append(types.CPointer(pointees[name]))

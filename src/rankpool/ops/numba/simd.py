@@ -3,7 +3,7 @@
 Numba's loop vectoriser gives up on sorting networks, short rows and half types. So the innermost
 steps are `@traced` functions instead: they run once, at compile time, on symbolic values, and each
 operator emits one LLVM instruction over `LANES` elements. Their Python loops unroll, as in Triton.
-Only generic LLVM instructions are used, so the kernels run on any CPU that Numba supports.
+AVX-512 has two shortcuts. All else is generic LLVM, which runs on any CPU that Numba supports.
 """
 
 from __future__ import annotations
@@ -13,29 +13,25 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numba
+import numba.extending
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
-from numba.extending import intrinsic
 
-CPU_FEATURES = numba.config.CPU_FEATURES
+CPU_FEATURES = vars(numba.config)["CPU_FEATURES"]  # set by NUMBA_CPU_FEATURES
 if CPU_FEATURES is None:
     CPU_FEATURES = get_host_cpu_features()
 HAS_AVX512 = "+avx512bw" in CPU_FEATURES
 LANES = 16 if HAS_AVX512 else 8
 
 INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOAT32, FLOAT64 = ir.FloatType(), ir.DoubleType()
+FLOAT16, FLOAT32, FLOAT64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 # Loops around the traced steps. They allocate nothing and cannot raise.
-JIT_OPTIONS = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-}
-jit: Callable[[Callable[..., Any]], Any] = numba.njit(**JIT_OPTIONS)
+COMPILE_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+jit: Any = numba.njit(**COMPILE_OPTIONS, **_NO_WRAPPERS)
+intrinsic: Any = numba.extending.intrinsic  # its stubs describe the typer, not the call
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Operand], Value]:
@@ -176,12 +172,21 @@ def shuffle(vectors: Sequence[Value], picks: Sequence[int]) -> Value:
 
 
 def transpose(rows: list[Value]) -> list[Value]:
-    """The columns of a square of LANES vectors."""
-    zipped = [lane + side * LANES for lane in range(LANES) for side in (0, 1)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
-        rows = [shuffle(pair, zipped[at : at + LANES]) for pair in pairs for at in (0, LANES)]
-    return rows
+    """The columns of a square of LANES vectors, by shuffles that are single cheap instructions."""
+    quads = range(0, LANES, 4)
+    # Squares of four by four are transposed in place, and then moved as wholes.
+    stages = [
+        [[quad + half + pick for quad in quads for pick in picks] for half in (0, 2)]
+        for picks in ((0, LANES, 1, LANES + 1), (0, 1, LANES, LANES + 1))
+    ]
+    moves = [[2 * quad + odd + i for quad in quads for i in range(4)] for odd in (0, 4)]
+    stages += [moves] * (LANES.bit_length() - 3)
+    for level, (low, high) in enumerate(stages):
+        rows, partner = list(rows), 1 << level
+        for i in (i for i in range(LANES) if not i & partner):
+            pair = rows[i], rows[i + partner]
+            rows[i], rows[i + partner] = shuffle(pair, low), shuffle(pair, high)
+    return [rows[quad + i] for quad in quads for i in (0, 2, 1, 3)]
 
 
 def opaque(value: Value) -> Value:
@@ -207,7 +212,7 @@ def sum_lanes(vector: Value) -> Value:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """A symbolic address. `pointer[i]` is the i-th whole vector, and `pointer + i` moves by elements."""
+    """A symbolic address. `pointer[i]` is the i-th vector, but `pointer + i` moves by elements."""
 
     builder: ir.IRBuilder
     llvm: ir.Value
@@ -344,11 +349,11 @@ def _bytes_at(address: Value) -> ir.Value:
     return address.builder.inttoptr(address.llvm, cgutils.voidptr_t)
 
 
-def _symbolic(context: Any, builder: ir.IRBuilder, kind: types.Type, llvm: ir.Value) -> Any:
-    if isinstance(kind, types.BaseTuple):
-        members = zip(kind, cgutils.unpack_tuple(builder, llvm), strict=True)
+def _symbolic(context: Any, builder: ir.IRBuilder, kind: Any, llvm: ir.Value) -> Any:
+    if hasattr(kind, "types"):  # a tuple
+        members = zip(kind.types, cgutils.unpack_tuple(builder, llvm), strict=True)
         values = [_symbolic(context, builder, *member) for member in members]
-        return kind.instance_class(*values) if isinstance(kind, types.BaseNamedTuple) else values
+        return kind.instance_class(*values) if hasattr(kind, "instance_class") else values
     if isinstance(kind, types.CPointer):
         return Pointer(builder, llvm, kind.dtype, context.get_data_type(kind.dtype))
     return Value(builder, llvm)

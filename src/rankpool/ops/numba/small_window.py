@@ -30,7 +30,7 @@ from rankpool.ops.numba.variant import Variant, each_vector
 
 def forward(variant: Variant, region: Any) -> None:
     with each_vector(region) as (at, out_at, lane):
-        count = variant.count(region, lane)
+        count = variant.lanes_left(region, lane)
         _prefetch(variant, region, region.x + at, lane)
         cells = _read_cells(variant, _places(variant, region, region.x + at, lane), count)
         ranked = networks.sort(cells, ordered)
@@ -47,7 +47,7 @@ def backward(variant: Variant, region: Any) -> None:
     sums = [Variable(region.sums[rank]) for rank in range(variant.cells) if variant.shared]
     up, down = (opaque(region.sums[0].as_bits().like(change)) for change in (1, -1))
     with each_vector(region) as (at, out_at, lane):
-        count = variant.count(region, lane)
+        count = variant.lanes_left(region, lane)
         _prefetch(variant, region, region.x + at, lane)
         _prefetch(variant, region, region.coming_grad_x + at, lane)
         cells = _read_cells(variant, _places(variant, region, region.x + at, lane), count)
@@ -98,8 +98,8 @@ def _write_grads(
     grads = _spread(variant, [grad] * variant.bundle) * len(places)
     bundles = range(0, variant.cells, variant.bundle)
     shares = [s for cell in bundles for s in _spread(variant, shares[cell : cell + variant.bundle])]
-    for (place, n), *terms in zip(pieces, grads, shares, before, strict=True):
-        write(place, multiply_add(*terms), n)
+    for (place, n), upstream, share, earlier in zip(pieces, grads, shares, before, strict=True):
+        write(place, multiply_add(upstream, share, earlier), n)
 
 
 def _spread(variant: Variant, bundle: list[Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Routines that gather the weights' gradient: from vectors to float64 totals, then to the result."""
+"""Routines that gather the weights' gradient: from vectors to float64 totals to the result."""
 
 import functools
 import math
@@ -76,5 +76,9 @@ def flush_routine(dtype: torch.dtype) -> Any:
 
 @functools.cache
 def finish_routine(dtype: torch.dtype) -> Any:
-    pointees = {"totals": types.float64, "grad_table": STORAGE[dtype], "not_finite": types.int64}
+    pointees: dict[str, types.Type] = {
+        "totals": types.float64,
+        "grad_table": STORAGE[dtype],
+        "not_finite": types.int64,
+    }
     return compile_routine(_finish, dtype, _BLOCK=block_type(Finish, **pointees))

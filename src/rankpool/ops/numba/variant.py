@@ -22,14 +22,14 @@ class Variant(NamedTuple):
     prefetches: int = 0
     has_order: bool = False
 
-    def count(self, region: Any, lane: Value) -> Value:
+    def lanes_left(self, region: Any, lane: Value) -> Value:
         """How many lanes are left from this one on."""
         return lane.like(LANES) if self.whole else region.lanes - lane
 
     def weight(self, region: Any, rank: Operand, lane: Value) -> Value:
         if self.shared:
             return (region.weights + rank).scalar().broadcast()
-        return (region.weights + region.channels * rank + lane).load(self.count(region, lane))
+        return (region.weights + region.channels * rank + lane).load(self.lanes_left(region, lane))
 
     def add_to_sums(self, region: Any, rank: Operand, lane: Value, a: Value, b: Value) -> None:
         sums = region.sums + region.sums_pitch * rank + (0 if self.shared else lane)
@@ -38,7 +38,7 @@ class Variant(NamedTuple):
 
 @contextlib.contextmanager
 def each_vector(region: Any) -> Iterator[tuple[Value, Value, Value]]:
-    """Loops over a region. Gives a window's offsets in the input and the output, and a first lane."""
+    """Loops over a region. Gives a window's offsets in the input and output, and a lane."""
     maps, depth, height, width = region.maps, region.depth, region.height, region.width
     with loop(maps.windows) as m, loop(depth.windows) as d, loop(height.windows) as h:
         at = Variable(m * maps.step + d * depth.step + h * height.step)
