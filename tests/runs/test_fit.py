@@ -270,6 +270,13 @@ def test_checkpoint_of_another_network_is_refused(flag, quick_run, tmp_path, cap
     assert "(4, 1, 3, 3) there and (32, 1, 3, 3) here" in message
 
 
+def test_digits_are_not_mistaken_for_a_folder_of_images(quick_run, data_root, tmp_path, capsys):
+    photos = data_root / "omniglot-py/images_background/Alpha"
+    for command in (["fit", f"--run_dir={tmp_path}"], ["test", f"--run={quick_run}"]):
+        assert "--config folder" in refusal(capsys, *command, "--data.root", photos)
+    assert fit(tmp_path, *QUICK, f"--data.root={data_root}")["test"]["count"] == 359
+
+
 def test_used_folder_is_left_alone(quick_run, capsys):
     before = read_result(quick_run)
     assert "--resume" in refusal(capsys, "fit", f"--run_dir={quick_run}")

@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from rankpool.callbacks import PretrainThenFinetune
 from rankpool.callbacks.progress import EpochProgress
 from rankpool.data import ImageData
+from rankpool.data.folders.listing import IMAGE_SUFFIXES
 from rankpool.errors import InputError
 from rankpool.pooling import load_plugins
 from rankpool.runs.checkpoint_io import SafeCheckpointIO
@@ -97,6 +98,8 @@ class Experiment(LightningCLI):
         for key in PATH_SETTINGS:
             if self.config.get(key):
                 self.config[key] = _absolute(self.config[key])
+        if any(arg.startswith("--data.root") for arg in args):
+            _refuse_ignored_images(self.config.data)
         plugins = self.config.plugins
         self.config.plugins = [_absolute(p) if p.endswith(".py") else p for p in plugins]
 
@@ -109,14 +112,14 @@ class Experiment(LightningCLI):
 
     def settings(self) -> dict[str, Any]:
         """The resolved config as plain data, without what only says where this run goes."""
-        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         return {k: v for k, v in settings.items() if k not in ("run_dir", "resume", "ckpt_path")}
 
     def assemble(self) -> None:
         """Create the task, the DataModule and the schedule. No data is read."""
         torch.manual_seed(self.seed)  # the task and the data take their seed from here
         try:
-            self.config_init = self.parser.instantiate_classes(self.config)
+            self.config_init = self.parser.instantiate(self.config)
         except ValueError as error:  # a constructor has refused its arguments
             raise InputError(str(error)) from error
         self.model, self.datamodule = self.config_init.model, self.config_init.data
@@ -157,6 +160,18 @@ class Experiment(LightningCLI):
                 "Use --trainer.strategy=ddp."
             )
         return trainer
+
+
+def _refuse_ignored_images(data: Any) -> None:
+    """Someone who points the default experiment at their images must not get the digits' score."""
+    if data.class_path.endswith(".Digits"):
+        root = Path(data.init_args.root)
+        files = (path for pattern in ("*/*", "*/*/*") for path in root.glob(pattern))
+        if any(path.suffix.lower() in IMAGE_SUFFIXES for path in files):
+            raise InputError(
+                f"{root} holds images, but this experiment uses the built-in digits. "
+                "To train on a folder, use --config folder."
+            )
 
 
 def _as_plain_data(value: Any) -> Any:
