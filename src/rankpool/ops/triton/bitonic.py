@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment"
 """Kernels for large windows: a tile is [positions, channels, slots], sorted along the slots.
 
 The slots are the window's cells, filled up to a power of two, and only that power is compiled in.

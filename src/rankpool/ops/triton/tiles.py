@@ -88,14 +88,14 @@ def three_axes(values: Sequence[int]) -> tuple[int, ...]:
 
 
 class Launch:
-    """A kernel with all of its arguments but the tensors, which come first."""
+    """A kernel with all of its arguments but the leading ones, which change from call to call."""
 
     def __init__(self, kernel: Any, programs: int, warps: int, *arguments: object) -> None:
         self.kernel, self.grid, self.warps = kernel, (programs,), warps
         self.arguments = arguments
 
-    def __call__(self, *tensors: Tensor | None) -> None:
-        self.kernel[self.grid](*tensors, *self.arguments, num_warps=self.warps)
+    def __call__(self, *leading: Tensor | int | None) -> None:
+        self.kernel[self.grid](*leading, *self.arguments, num_warps=self.warps)
 
 
 @triton.jit

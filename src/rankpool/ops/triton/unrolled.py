@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, assignment, var-annotated"
 # ruff: noqa: RUF005 (Triton has no starred expressions)
 """Kernels for small windows: a thread holds a window in registers, as a tuple of tiles.
 
@@ -38,7 +38,7 @@ from rankpool.ops.triton.tiles import (
 )
 
 WARPS = 4
-ENOUGH_PROGRAMS = 2048  # about two waves on an H100
+ENOUGH_PROGRAMS = 2048  # a few waves on an H100
 MAX_TILES_PER_PROGRAM = 8
 
 
