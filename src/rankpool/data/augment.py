@@ -19,7 +19,7 @@ def random_crop(pixels: Tensor, padding: int, generator: Generator) -> Tensor:
     images = torch.arange(count, device=pixels.device)
     rows = (images * padded.shape[1] + top)[:, None] + torch.arange(height, device=pixels.device)
     starts = rows * padded.shape[2] + left[:, None]
-    return runs[starts.flatten()].view(pixels.shape)
+    return runs.index_select(0, starts.flatten()).view(pixels.shape)
 
 
 def random_flip(pixels: Tensor, generator: Generator) -> Tensor:

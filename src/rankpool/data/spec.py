@@ -1,7 +1,9 @@
 """What a network needs to know about its data."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
+import torch
 from torch import Tensor
 
 
@@ -32,8 +34,13 @@ class DataSpec:
 
     def normalize(self, pixels: Tensor) -> Tensor:
         """Turn bytes (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
-        images = pixels.float().contiguous()
-        # Python numbers need no copy to the device, which would wait for the GPU.
-        for channel, mean, std in zip(images.unbind(-1), self.mean, self.std, strict=True):
-            channel.sub_(255 * mean).mul_(1 / (255 * std))
-        return images.permute(0, 3, 1, 2)
+        offset, factor = _row_terms(self, pixels.shape[2], pixels.device)
+        rows = pixels.flatten(2).float().sub_(offset).mul_(factor)
+        return rows.reshape(pixels.shape).permute(0, 3, 1, 2)
+
+
+@lru_cache(maxsize=8)  # a copy to a GPU would wait for the work that is queued there
+def _row_terms(spec: DataSpec, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Offsets and factors for a whole row of pixels, which vectorises where three would not."""
+    offset = torch.tensor([255 * mean for mean in spec.mean] * width, device=device)
+    return offset, torch.tensor([1 / (255 * std) for std in spec.std] * width, device=device)
