@@ -32,7 +32,11 @@ class Numbered(ClassificationData):
 def attach(data, epoch=0, rank=0, world_size=1, device="cpu"):
     strategy = SimpleNamespace(root_device=torch.device(device))
     data.trainer = SimpleNamespace(
-        strategy=strategy, current_epoch=epoch, global_rank=rank, world_size=world_size
+        overfit_batches=0,
+        strategy=strategy,
+        current_epoch=epoch,
+        global_rank=rank,
+        world_size=world_size,
     )
     data.setup()
     return data

@@ -190,6 +190,7 @@ def test_flags_win_over_a_checkpoints_settings(quick_run, tmp_path):
     "flags",
     [
         ["--trainer.fast_dev_run=true"],
+        ["--trainer.precision=bf16-true"],
         ["--trainer.precision=bf16-mixed", "--trainer.gradient_clip_val=1"],
         ["--trainer.precision=64-true", "--trainer.accumulate_grad_batches=2"],
         ["--trainer.num_sanity_val_steps=1", "--trainer.val_check_interval=2"],
@@ -200,7 +201,16 @@ def test_flags_win_over_a_checkpoints_settings(quick_run, tmp_path):
     ids=lambda flags: flags[0],
 )
 def test_other_settings_train(flags, tmp_path):
-    assert fit(tmp_path, *QUICK, *flags)["test"]["loss"] < 2.4
+    test = fit(tmp_path, *QUICK, *flags)["test"]
+    assert test["loss"] < 2.4
+    assert test["count"] == (64 if "fast_dev_run" in flags[0] else 359)
+
+
+def test_overfitting_repeats_its_batches(tmp_path, monkeypatch):
+    monkeypatch.setenv("WATCH_FOLDER", str(tmp_path))
+    fit(tmp_path / "run", *QUICK, WATCH, "--trainer.overfit_batches=1")
+    first, *later = torch.load(tmp_path / "rank0.pt")["images"]
+    assert_same_weights(later, [first] * 3)
 
 
 def test_print_config_shows_the_resolved_settings(capsys):
@@ -250,6 +260,7 @@ def test_rank_position_runs_from_max_through_average_to_min(values, position):
         (["--seed_everything=-1"], ["seed", "-1"]),
         (["--trainer.accelerator=abacus"], ["abacus"]),
         (["--trainer.strategy=ddp_spawn"], ["spawns", "strategy=ddp"]),
+        (["--trainer.val_check_interval=99"], ["99", "21 steps"]),
         (["--trainer.devices=0"], ["devices", "0"]),
         (["--trainer.enable_checkpointing=false"], ["enable_checkpointing"]),
         (["--config=omniglot", "--data=Digits"], ["MatchingNetwork", "Digits"]),

@@ -132,7 +132,8 @@ class ImageData(LightningDataModule):
 
     @property
     def epoch(self) -> int:
-        return self.trainer.current_epoch if self.trainer else 0
+        """The epoch whose batches are due. `overfit_batches` asks for the same ones every time."""
+        return 0 if not self.trainer or self.trainer.overfit_batches else self.trainer.current_epoch
 
     @property
     def rank(self) -> int:

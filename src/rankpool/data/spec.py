@@ -42,5 +42,6 @@ class DataSpec:
 @lru_cache(maxsize=8)  # a copy to a GPU would wait for the work that is queued there
 def _row_terms(spec: DataSpec, width: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Offsets and factors for a whole row of pixels, which vectorises where three would not."""
-    offset = torch.tensor([255 * mean for mean in spec.mean] * width, device=device)
-    return offset, torch.tensor([1 / (255 * std) for std in spec.std] * width, device=device)
+    terms = [[255 * mean for mean in spec.mean], [1 / (255 * std) for std in spec.std]]
+    offset, factor = torch.tensor(terms, dtype=torch.float32).repeat(1, width).to(device)
+    return offset, factor

@@ -132,6 +132,12 @@ class Experiment(LightningCLI):
             self.finetune.start_epoch = 0
         self.finetune.check_schedule(self.config.trainer.max_epochs)
         self.model.build_for(self.datamodule)
+        interval, steps = self.config.trainer.val_check_interval, self.datamodule.loader("train")
+        by_epoch = self.config.trainer.check_val_every_n_epoch is not None
+        if by_epoch and isinstance(interval, int) and interval > len(steps):
+            raise InputError(
+                f"trainer.val_check_interval is {interval}, but an epoch has {len(steps)} steps"
+            )
         self.model.create_optimization()
 
     def create_trainer(self, callbacks: Sequence[Callback] = (), **overrides: Any) -> Trainer:

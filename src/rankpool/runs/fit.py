@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rankpool.callbacks import WeightTrajectories
 from rankpool.errors import InputError
@@ -104,6 +105,8 @@ class _Run:
                 logger.log_hyperparams(flatten(settings))
             try:
                 result = self._train_and_score()
+            except MisconfigurationException as error:  # what Lightning finds once it has data
+                raise InputError(str(error)) from error
             except (SystemExit, KeyboardInterrupt):  # Lightning would exit with 0 on SIGTERM
                 status = 143 if trainer.received_sigterm else 130
                 raise Interrupted(folder if trainer.is_global_zero else None, status) from None

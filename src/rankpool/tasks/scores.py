@@ -13,7 +13,9 @@ Z_95 = 1.959964
 
 def total() -> SumMetric:
     """A sum that keeps a NaN, and does not wait for the device to look for one."""
-    return SumMetric(nan_strategy="disable")
+    metric = SumMetric(nan_strategy="disable")
+    metric.set_dtype(torch.float32)  # under bf16-true the default type could not count past 256
+    return metric
 
 
 class Scores(nn.Module):
