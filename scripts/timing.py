@@ -1,6 +1,7 @@
 """Interleaved timing for the benchmarks, so that rivals meet the same machine."""
 
 import platform
+import random
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
@@ -28,8 +29,8 @@ def time_interleaved(
 ) -> dict[Key, Timing]:
     """Time the steps in turn, round after round, for about `seconds` after warming them up.
 
-    Every turn begins with an untimed call, so that no step pays for what another left in the caches
-    and the allocator. Quick steps are timed several calls at a time.
+    The order is shuffled and every turn begins with an untimed call, so that no step pays for what
+    another left in the caches and the allocator. Quick steps are timed several calls at once.
     """
     synchronize = torch.get_device_module(torch.device(device)).synchronize
 
@@ -44,11 +45,12 @@ def time_interleaved(
 
     calls = {key: max(1, round(1 / per_call(step, 1))) for key, step in steps.items()}
     times: dict[Key, list[float]] = {key: [] for key in steps}
+    shuffler = random.Random(0)
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < max(least_rounds, 2) or time.perf_counter() < deadline:
         rounds += 1
-        for key, step in steps.items():
-            times[key].append(per_call(step, calls[key]))
+        for key in shuffler.sample(list(steps), len(steps)):
+            times[key].append(per_call(steps[key], calls[key]))
     quartiles = {key: statistics.quantiles(times[key], method="inclusive") for key in steps}
     return {key: Timing(median, lower, upper) for key, (lower, median, upper) in quartiles.items()}
 

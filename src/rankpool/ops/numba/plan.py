@@ -146,12 +146,14 @@ def make_plan(problem: Problem, backward: bool, unrolled: bool, has_order: bool)
 def _lay_out(
     window_cells: int, shape: Shape, cuts: Cuts, method: Method, unrolled: bool
 ) -> Scratch:
-    # Transposing works on whole squares of vectors, and so overruns.
-    buffer, out_buffer = (
-        ((cells + LANES) * method.pitch + LANES) * method.sum_bytes
-        for cells in _step_cells(shape, cuts)
-    )
-    buffers_grads = method.buffers_grads or (method.overlapping and cuts.strips > 1)
+    def room_for(cells: int) -> int:
+        # Transposing works on whole squares of vectors, and so overruns.
+        return ((cells + LANES) * method.pitch + LANES) * method.sum_bytes
+
+    buffer, out_buffer = map(room_for, _step_cells(shape, cuts))
+    grads = buffer if method.buffers_grads else 0
+    if cuts.strips > 1 and cuts.halo and not method.buffers_grads:
+        grads = room_for(_step_cells(shape, cuts._replace(step=cuts.halo))[0])
     lengths = Scratch(
         offsets=window_cells * 8,
         ranked=0 if unrolled else 3 * (window_cells + LARGEST_BLOCK) * LANES * method.sum_bytes,
@@ -159,7 +161,7 @@ def _lay_out(
         x=buffer if method.staged else 0,
         order=buffer if method.staged and method.has_order else 0,
         out=out_buffer if method.staged else 0,
-        grads=buffer if method.backward and buffers_grads else 0,
+        grads=grads if method.backward else 0,
         gap=THREAD_GAP_BYTES if cuts.chunks > 1 else 0,
         end=0,
     )
