@@ -1,6 +1,6 @@
 # conda env create -f environment.yml
 # conda activate rankpool
-# scripts/install-learn2learn
+# scripts/install-learn2learn    (it takes pip flags that this file cannot hold)
 name: rankpool
 channels:
   - conda-forge
@@ -8,11 +8,12 @@ channels:
 dependencies:
   - python=3.12
   - pip
-  # learn2learn's needs. It takes pip flags that this file cannot hold, hence the script.
-  - c-compiler
-  - requests
-  - scipy
-  - tqdm
+  - c-compiler # for learn2learn
+  # All libraries come from pip: conda-forge's SciPy needs a newer libstdc++ than pip's torch loads.
   - pip:
-      - gym
       - --editable .[dev] # torch, lightning, torchmetrics, wandb and the rest: see pyproject.toml
+      # What learn2learn needs.
+      - gym
+      - requests
+      - scipy
+      - tqdm
