@@ -101,7 +101,7 @@ class PretrainThenFinetune(Callback):
         # On every batch, because a scheduler may step on every batch.
         if self.start_epoch is not None and trainer.current_epoch >= self.start_epoch:
             for group in trainer.optimizers[0].param_groups:
-                if (rate := self.rates.get(group.get("name"))) is not None:
+                if (rate := self.rates.get(group.get("name", ""))) is not None:
                     group["lr"] = rate
 
     def on_before_optimizer_step(

@@ -35,16 +35,17 @@ class EpochProgress(ProgressBar):
         if self._bar:
             self._bar.advance(TaskID(0))
 
-    def close(self, *_: Any) -> None:
+    def on_exception(self, *_: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
         if self._bar:
             self._bar.stop()
             self._bar = None
 
-    on_exception = close
-
     def report(self, trainer: Trainer, row: dict[str, float]) -> None:
         """Print a finished epoch's row of metrics."""
-        self.close()
+        self._close()
         if not self._enabled:
             return
         parts = [f"epoch {int(row['epoch']):>{len(str(trainer.max_epochs))}}"]

@@ -133,7 +133,8 @@ class ImageData(LightningDataModule):
     @property
     def epoch(self) -> int:
         """The epoch whose batches are due. `overfit_batches` asks for the same ones every time."""
-        return 0 if not self.trainer or self.trainer.overfit_batches else self.trainer.current_epoch
+        trainer: Any = self.trainer
+        return 0 if trainer is None or trainer.overfit_batches else trainer.current_epoch
 
     @property
     def rank(self) -> int:

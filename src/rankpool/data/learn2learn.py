@@ -67,5 +67,5 @@ class TasksetSampler:
         with python_random(seed):
             for episode in chosen:  # a task lists its classes one after another, in random order
                 episode[:] = [place for place, _ in self.taskset.sample()]
-        chosen = chosen.reshape(count, self.shape.n_way, -1)
-        return self.shape.arrange(chosen, np.random.default_rng(seed))
+        by_class = chosen.reshape(count, self.shape.n_way, -1)
+        return self.shape.arrange(by_class, np.random.default_rng(seed))

@@ -12,7 +12,7 @@ FREE_SETTINGS = (
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Nested settings under the names of their flags, such as `model.pool`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, prefix if key == "init_args" else f"{prefix}{key}.")

@@ -52,7 +52,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def _decode(files: list[Path]) -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     for part, paths in {"train": files[:-1], "test": files[-1:]}.items():
         pixels, labels = map(np.concatenate, zip(*map(_read_batch, paths), strict=True))
         arrays |= {f"{part}_pixels": pixels, f"{part}_labels": labels}

@@ -42,7 +42,7 @@ def _obtain(archive: Path, md5: str) -> Path:
 
 
 def _decode(files: list[Path]) -> Arrays:
-    arrays = {}
+    arrays: Arrays = {}
     for part, (image_file, label_file) in {"train": files[:2], "test": files[2:]}.items():
         pixels, labels = _read_idx(image_file, (SIDE, SIDE)), _read_idx(label_file, ())
         if len(pixels) != len(labels) or labels.max() >= len(CLASSES):
