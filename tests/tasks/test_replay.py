@@ -8,7 +8,7 @@ from torch import nn
 from rankpool.cli import main
 from rankpool.tasks import Task
 from rankpool.tasks.replay import Replay, obstacle
-from tests.helpers import QUICK, fit, read_rows, weights
+from tests.helpers import QUICK, assert_same_run, fit, read_rows, weights
 from tests.miniatures import OMNIGLOT_FLAGS
 from tests.probes import STOP, Crash
 
@@ -70,7 +70,7 @@ def imitate_graphs(monkeypatch):
 
     def replay_anywhere(task):
         tasks.append(task)
-        task._replay = Replay(task)
+        task._replay = Replay(task, task._stop_replaying)
 
     tasks = []
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
@@ -87,6 +87,20 @@ def test_replay_logic_gives_the_ordinary_weights(name, tmp_path, monkeypatch):
     torch.testing.assert_close(weights(tmp_path / "replayed"), weights(tmp_path / "ordinary"))
     ours, theirs = (read_rows(tmp_path / run / "metrics.csv") for run in ("replayed", "ordinary"))
     assert ours == theirs
+
+
+def test_failed_capture_says_so_once_and_changes_nothing(tmp_path, monkeypatch, capsys):
+    def fail_after_a_pass(function, samples, allow_unused_input):
+        function(*samples)
+        raise RuntimeError("called a synchronizing CUDA operation\nand more")
+
+    fit(tmp_path / "ordinary", *QUICK, *SETTINGS["dropout"])
+    imitate_graphs(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "make_graphed_callables", fail_after_a_pass)
+    fit(tmp_path / "failed", *QUICK, *SETTINGS["dropout"])
+    line = "replay is off, because capture failed: called a synchronizing CUDA operation.\n"
+    assert capsys.readouterr().out.count(line) == 1
+    assert_same_run(tmp_path / "failed", tmp_path / "ordinary")
 
 
 def test_obstacles_are_named():

@@ -20,7 +20,8 @@ def import_learn2learn() -> ModuleType:
             import learn2learn
     except ImportError as error:
         raise InputError(
-            f"learn2learn cannot be imported ({error}); scripts/install-learn2learn installs it"
+            f"learn2learn cannot be imported ({error}). Install it with "
+            "scripts/install-learn2learn, from rankpool's repository."
         ) from error
     return learn2learn
 

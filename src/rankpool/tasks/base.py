@@ -176,10 +176,14 @@ class Task(LightningModule):
 
     def on_train_start(self) -> None:
         if self.device.type == "cuda" and self.hparams["cuda_graph"]:
+            self._replay = Replay(self, self._stop_replaying)
             if reason := obstacle(self.trainer, self):
-                self.print(f"CUDA graph replay is off, because {reason}.")
-            else:
-                self._replay = Replay(self)
+                self._stop_replaying(reason)
+
+    def _stop_replaying(self, reason: str) -> None:
+        self._replay = None
+        if self.trainer.is_global_zero:
+            print(f"CUDA graph replay is off, because {reason}.")
 
     def on_train_epoch_start(self) -> None:
         # Dropout, random pools and users' code then need no saved state to resume exactly.

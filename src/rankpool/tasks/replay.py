@@ -6,6 +6,7 @@ callbacks need no special handling.
 """
 
 import gc
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -56,10 +57,14 @@ class Replay:
     """Calls `model(*inputs)` by replay. Inputs of another shape take the ordinary path.
 
     The result lives in the graph's memory until the next call.
+
+    Args:
+        give_up: Is told the reason if the model cannot be captured.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, give_up: Callable[[str], None]) -> None:
         self.model = model
+        self.give_up = give_up
         self._graphed: Callable[..., Tensor] | None = None
         self._shapes: list[torch.Size] = []
         self._state: list[Any] = []
@@ -74,12 +79,15 @@ class Replay:
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         if self._graphed is None:
-            self._graphed = self._capture(inputs)
-        if [tensor.shape for tensor in inputs] != self._shapes:
+            try:
+                self._graphed = self._capture(inputs)
+            except RuntimeError as error:  # a fault of the model's own comes up again below
+                self.give_up("capture failed: " + str(error).partition("\n")[0].rstrip("."))
+        if self._graphed is None or [tensor.shape for tensor in inputs] != self._shapes:
             return self.model(*inputs)
         return self._graphed(*inputs, *_OwnGradients.apply(*self._trained.values()))
 
-    def _capture(self, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+    def _capture(self, inputs: tuple[Tensor, ...]) -> Any:
         gc.collect()  # an old graph that was collected in mid-capture would break the capture
         count, device = len(inputs), inputs[0].device
         self._shapes = [tensor.shape for tensor in inputs]
@@ -89,9 +97,12 @@ class Replay:
             parameters = dict(zip(self._trained, tensors[count:], strict=True))
             return torch.func.functional_call(self.model, parameters, tensors[:count])
 
-        # New leaves on the parameters' memory: the real ones' autograd nodes belong to the
-        # default stream, which a capture must not touch.
-        leaves = [parameter.detach().requires_grad_() for parameter in self._trained.values()]
+        def samples() -> tuple[Tensor, ...]:
+            # New leaves on the parameters' memory: the real ones' autograd nodes belong to the
+            # default stream, which a capture must not touch.
+            leaves = (parameter.detach().requires_grad_() for parameter in self._trained.values())
+            return (*(tensor.clone() for tensor in inputs), *leaves)
+
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         autocast = torch.autocast(
             device.type,
@@ -99,9 +110,24 @@ class Replay:
             enabled=torch.is_autocast_enabled(device.type),
             cache_enabled=False,  # a cached copy of a weight would miss its updates
         )
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), autocast:
-            samples = (*(tensor.clone() for tensor in inputs), *leaves)
-            graphed: Any = torch.cuda.make_graphed_callables(run, samples, allow_unused_input=True)
-        for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
-            buffer.copy_(saved)  # the warm-up passes must not count in batch norm's statistics
-        return graphed
+        try:
+            with torch.random.fork_rng([device] if device.type == "cuda" else []), autocast:
+                if device.type == "cuda":
+                    _require_no_waits(lambda: run(*samples()).sum().backward())
+                return torch.cuda.make_graphed_callables(run, samples(), allow_unused_input=True)
+        finally:
+            for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
+                buffer.copy_(saved)  # the trial passes must not count in batch norm's statistics
+
+
+def _require_no_waits(step: Callable[[], None]) -> None:
+    """Raise if a step waits for the GPU. Inside a capture, that can leave CUDA unusable."""
+    step()  # the first may compile kernels and send constants
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            step()
+        finally:
+            torch.cuda.set_sync_debug_mode(before)

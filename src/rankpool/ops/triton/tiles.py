@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def"
+# mypy: disable-error-code="no-untyped-def, annotation-unchecked"
 # ruff: noqa: RUF005 (Triton has no starred expressions)
 """What the kernels share: how work is cut into tiles, addressed and launched.
 
