@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rankpool.runs.evaluate import evaluate_run
+from rankpool.runs.evaluate import Evaluation
 from rankpool.runs.folder import RunFolder
 from tests.helpers import (
     QUICK,
@@ -57,9 +57,9 @@ def test_ranks_see_different_data_and_hold_identical_weights(runs, name):
 @pytest.mark.parametrize(("name", "count"), [("digits", 359), ("omniglot", 11)])
 def test_every_evaluation_sample_counts_once(runs, name, count):
     shared = read_result(runs / name / "run")["test"]
-    alone = evaluate_run(
+    alone = Evaluation(
         RunFolder(runs / name / "run"), None, "test", ["--trainer.accelerator=cpu"]
-    )
+    ).scores
     assert shared["count"] == count
     for key, value in shared.items():
         assert alone[key] == pytest.approx(value, rel=1e-5)

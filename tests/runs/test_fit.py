@@ -163,6 +163,26 @@ def test_test_and_validate_repeat_the_result_of_a_moved_run(quick_run, tmp_path,
     assert read_result(moved) == result
 
 
+def test_later_test_logs_its_class_scores_to_wandb(quick_run, tmp_path):
+    run = shutil.copytree(quick_run, tmp_path / "run")
+    main(["test", f"--run={run}", "--trainer.accelerator=cpu", "--trainer.logger=true"])
+    (place,) = run.glob("tests/*")
+    logged = json.dumps(wandb_records(place))
+    assert f'"test/acc": {read_result(run)["test"]["accuracy"]}' in logged
+    assert "test/confusion_matrix" in logged
+    assert len(read_rows(place / "class_accuracy.csv")) == 10
+
+
+def test_another_poolings_checkpoint_is_scored_only_on_request(tmp_path, capsys):
+    results = {
+        pool: fit(tmp_path / pool, *QUICK, f"--model.pool={pool}") for pool in ("max", "avg")
+    }
+    command = ["test", f"--run={tmp_path / 'max'}", f"--ckpt_path={tmp_path / 'avg'}"]
+    assert "trained with pool=avg, and the config has max" in refusal(capsys, *command)
+    main([*command, "--model.pool=avg", "--trainer.accelerator=cpu"])
+    assert f"loss {results['avg']['test']['loss']:.4f}" in capsys.readouterr().out
+
+
 def test_class_tables_add_up_to_the_accuracy(quick_run):
     test = read_result(quick_run)["test"]
     rows = read_rows(quick_run / "confusion_matrix.csv")

@@ -1,11 +1,9 @@
 """`rankpool validate` and `rankpool test`."""
 
 import argparse
-from datetime import datetime
 
 from rankpool.commands.summary import print_rows, score_text
-from rankpool.files import write_json
-from rankpool.runs.evaluate import evaluate_run, write_class_tables
+from rankpool.runs.evaluate import Evaluation
 from rankpool.runs.folder import RunFolder
 
 
@@ -24,19 +22,20 @@ def _parse(command: str, args: list[str]) -> tuple[RunFolder | None, str | None,
 
 def validate(args: list[str]) -> None:
     folder, checkpoint, flags = _parse("validate", args)
-    if scores := evaluate_run(folder, checkpoint, "val", flags):
+    if scores := Evaluation(folder, checkpoint, "val", flags).scores:
         print_rows([("validation accuracy", score_text(scores))])
 
 
 def test(args: list[str]) -> None:
     folder, checkpoint, flags = _parse("test", args)
-    if scores := evaluate_run(folder, checkpoint, "test", flags):
-        print_rows([("test accuracy", score_text(scores))])
-        if folder:  # beside the run's own result, since the flags may have changed the question
-            place = folder.path / "tests" / f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
-            try:
-                write_class_tables(scores, place)
-                write_json(place / "scores.json", {"arguments": args, "test": scores})
-                print(f"{'files':<13}  {place}")
-            except OSError as error:  # someone else's run can be tested all the same
-                print(f"The scores were not saved: {error}")
+    evaluation = Evaluation(folder, checkpoint, "test", flags)
+    if evaluation.scores is None:
+        return
+    rows = [("test accuracy", score_text(evaluation.scores))]
+    try:
+        if folder:
+            rows.append(("files", str(evaluation.save_test(folder))))
+    except OSError as error:  # someone else's run can be tested all the same
+        rows.append(("files", f"not saved: {error}"))
+    finally:
+        print_rows(rows)

@@ -110,6 +110,10 @@ class Experiment(LightningCLI):
     def seed(self) -> int:
         return self.config.seed_everything
 
+    @property
+    def run_name(self) -> str:
+        return f"{self.config.name}-{self.config.model.init_args.pool}-{self.seed}"
+
     def settings(self) -> dict[str, Any]:
         """The resolved config as plain data, without what only says where this run goes."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))

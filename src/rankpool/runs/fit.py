@@ -98,9 +98,8 @@ class _Run:
                 write_text(folder.config, yaml.safe_dump(settings, sort_keys=False))
                 folder.result.unlink(missing_ok=True)  # it would describe a shorter run
             if self.use_wandb:
-                pool, seed = self.experiment.model.hparams["pool"], self.experiment.seed
-                name = f"{settings['name']}-{pool}-{seed}"
-                stack.enter_context(tracked(trainer, folder, self.experiment.tracking, name))
+                tracking, name = self.experiment.tracking, self.experiment.run_name
+                stack.enter_context(tracked(trainer, folder, tracking, name))
             for logger in trainer.loggers:
                 logger.log_hyperparams(flatten(settings))
             try:

@@ -18,6 +18,11 @@ RESULT_FORMAT = 1
 _LOCK = ".lock"
 
 
+def timestamp() -> str:
+    """A folder name that sorts by time, and differs between runs that start together."""
+    return f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -26,7 +31,7 @@ class RunFolder:
     def new(cls, run_dir: str | None, experiment: str) -> "RunFolder":
         if run_dir:
             return cls(Path(run_dir).expanduser())
-        return cls(Path("runs", experiment, f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"))
+        return cls(Path("runs", experiment, timestamp()))
 
     @classmethod
     def existing(cls, path: str | Path) -> "RunFolder":
