@@ -13,9 +13,8 @@ def main(args: list[str]) -> None:
     try:
         run = fit(args)
     except Interrupted as stop:
-        if stop.folder:
-            command = shlex.join(["rankpool", "fit", "--resume", str(stop.folder.path)])
-            print(f"Stopped. To continue: {command}", file=sys.stderr)
+        command = shlex.join(["rankpool", "fit", "--resume", str(stop.folder.path)])
+        print(f"Stopped. To continue: {command}", file=sys.stderr)
         raise
     if run is not None:
         places = [("files", str(run.folder.path))]

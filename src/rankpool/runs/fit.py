@@ -22,6 +22,7 @@ from rankpool.runs.quiet import quiet
 from rankpool.runs.recorder import RunRecorder
 from rankpool.runs.resume import resumed_experiment, resumed_folder
 from rankpool.runs.settings import flatten
+from rankpool.runs.signals import stop_at_once_on_sigterm
 from rankpool.runs.tracking import log_result, tracked, wandb_run
 from rankpool.tasks.checkpoints import read_checkpoint, saved_spec
 
@@ -36,7 +37,7 @@ class FinishedRun:
 class Interrupted(SystemExit):
     """Ctrl-C or SIGTERM ended a run, which can be resumed from `folder`."""
 
-    def __init__(self, folder: RunFolder | None, status: int) -> None:
+    def __init__(self, folder: RunFolder, status: int) -> None:
         super().__init__(status)
         self.folder = folder
 
@@ -89,6 +90,8 @@ class _Run:
             default_root_dir=options.default_root_dir or folder.path,
             **({"logger": False} if self.use_wandb else {}),  # its folder is not claimed yet
         )
+        if self.trainer.world_size > 1:
+            stop_at_once_on_sigterm(self.trainer)
 
     def execute(self) -> FinishedRun | None:
         trainer, folder, settings = self.trainer, self.folder, self.experiment.settings()
@@ -107,8 +110,9 @@ class _Run:
             except MisconfigurationException as error:  # what Lightning finds once it has data
                 raise InputError(str(error)) from error
             except (SystemExit, KeyboardInterrupt):  # Lightning would exit with 0 on SIGTERM
-                status = 143 if trainer.received_sigterm else 130
-                raise Interrupted(folder if trainer.is_global_zero else None, status) from None
+                if not trainer.is_global_zero:
+                    return None  # for any other status, Lightning would kill the first rank
+                raise Interrupted(folder, 143 if trainer.received_sigterm else 130) from None
             if not trainer.is_global_zero:
                 return None
             self._write(result)
