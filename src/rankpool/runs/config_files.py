@@ -8,6 +8,7 @@ from typing import Any
 from rankpool.errors import InputError
 from rankpool.networks import list_networks
 from rankpool.networks.external import own_module
+from rankpool.pooling import load_plugins
 from rankpool.runs.shipped import find_config
 from rankpool.runs.yaml_files import as_yaml, read_yaml
 
@@ -128,18 +129,17 @@ def _file_in(folder: Path, plugin: str) -> str | None:
 
 
 def with_config_files(args: Sequence[str]) -> list[str]:
-    """Read each `--config`, `digits` if there is none, and put them first so that flags win."""
+    """Read each `--config`, `digits` if there is none, and put them first so that flags win.
+
+    Their plugins are imported, because a config may name their classes.
+    """
     arguments = _Arguments(args)
-    arguments.merge_options()
     plugins = {"plugins": arguments.plugins()}
+    load_plugins(plugins["plugins"])
+    arguments.merge_options()  # after the plugins, which may register networks
     defaults = {key: {"class_path": path} for key, path in DEFAULT_CLASSES.items()}
     configs = [
         {"name": arguments.paths[0].stem, **defaults},
         *(c | plugins for c in arguments.configs),
     ]
     return [*(f"--config={as_yaml(config)}" for config in configs), *arguments.flags]
-
-
-def named_plugins(args: Sequence[str]) -> list[str]:
-    """The plugins of a command line, which are needed before its configs can be parsed."""
-    return _Arguments(args).plugins()

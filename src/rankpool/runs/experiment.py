@@ -18,10 +18,9 @@ from rankpool.callbacks.progress import EpochProgress
 from rankpool.data import ImageData
 from rankpool.data.folders.listing import IMAGE_SUFFIXES
 from rankpool.errors import InputError
-from rankpool.pooling import load_plugins
 from rankpool.runs.checkpoint_io import SafeCheckpointIO
 from rankpool.runs.config_errors import explain
-from rankpool.runs.config_files import named_plugins, with_config_files
+from rankpool.runs.config_files import with_config_files
 from rankpool.runs.sync_norm import CPUSyncBatchNorm
 from rankpool.runs.tracking import Tracking
 from rankpool.tasks import Task
@@ -88,7 +87,6 @@ class Experiment(LightningCLI):
         parser.add_class_arguments(Tracking, "wandb")
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        load_plugins(named_plugins(args))  # a config may name their classes
         try:
             self.config = parser.parse_args(with_config_files(args))
         except argparse.ArgumentError as error:
