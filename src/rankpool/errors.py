@@ -19,3 +19,8 @@ def require_at_least(minimum: float, **settings: float | None) -> None:
 def require_fraction(name: str, value: float) -> None:
     if not 0 < value < 1:
         raise InputError(f"{name} must lie between 0 and 1, not {value}")
+
+
+def require_readable_format(file: object, version: int, newest: int) -> None:
+    if version > newest:
+        raise InputError(f"{file} has format {version}; this rankpool reads up to {newest}")

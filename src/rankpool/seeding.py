@@ -1,6 +1,8 @@
 """Independent random streams from one seed."""
 
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -20,3 +22,11 @@ def derive_generator(
     seed: int, purpose: str, *counters: int, device: torch.device | str = "cpu"
 ) -> torch.Generator:
     return torch.Generator(device).manual_seed(derive_seed(seed, purpose, *counters))
+
+
+@contextmanager
+def torch_random(seed: int) -> Iterator[None]:
+    """Seed torch's global CPU generator, and put it back after."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from rankpool.errors import InputError, require_at_least
 from rankpool.pooling import named_pools
-from rankpool.tasks.base import awp_layers
+from rankpool.pooling.awp import awp_layers
 from rankpool.tasks.checkpoints import check_fit, read_checkpoint
 
 

@@ -109,7 +109,7 @@ class ImageData(LightningDataModule):
     def adopt(self, spec: DataSpec) -> None:
         """Serve a trained network: take its normalisation, and refuse data that it cannot score."""
         self.setup()
-        ours, theirs = ((s.channels, s.height, s.width) for s in (self.spec, spec))
+        ours, theirs = self.spec.shape, spec.shape
         if ours != theirs:
             raise InputError(f"The network was trained on images of {theirs}, and these are {ours}")
         self.spec = dataclasses.replace(spec, classes=self.spec.classes)

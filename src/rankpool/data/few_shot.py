@@ -70,8 +70,12 @@ class FewShotData(EpisodeData):
     def setup(self, stage: str = "fit") -> None:
         super().setup(stage)
         for split in ("train", "val", "test"):
-            if split not in self.samplers:
-                self.samplers[split] = self.sampler_class(self._checked_labels(split), self.shape)
+            self._sampler(split)  # refuses a split that cannot fill an episode
+
+    def _sampler(self, split: Split) -> EpisodeSampler | TasksetSampler:
+        if split not in self.samplers:
+            self.samplers[split] = self.sampler_class(self._checked_labels(split), self.shape)
+        return self.samplers[split]
 
     def _checked_labels(self, split: Split) -> Tensor:
         """A split's labels. With quarter turns, three turned copies follow as new classes."""
@@ -89,9 +93,9 @@ class FewShotData(EpisodeData):
     def loader(self, split: Split) -> Loader:
         if split == "train":
             return Loader(self.train_batches, self._training_batches)
-        count = self.episodes[split]
+        sampler, count = self._sampler(split), self.episodes[split]
         share = self.evaluation_share(split, count)
-        members, labels = self.samplers[split].draw(count, derive_seed(self.split_seed, split))
+        members, labels = sampler.draw(count, derive_seed(self.split_seed, split))
         size = self._evaluation_size(getattr(self.splits, split))
         return Loader(
             math.ceil(len(share) / size),
@@ -100,7 +104,7 @@ class FewShotData(EpisodeData):
 
     def _training_batches(self) -> Iterator[Episodes]:
         seed = derive_seed(self.seed, "episodes", self.epoch, self.rank)
-        members, labels = self.samplers["train"].draw(self.train_batches * self.batch_size, seed)
+        members, labels = self._sampler("train").draw(self.train_batches * self.batch_size, seed)
         members, count = members.flatten(), len(self.splits.train)
         turns = members // count if self.quarter_turns else None
         size = self.batch_size * self.shape.size

@@ -15,7 +15,7 @@ from rankpool.data.images import send
 from rankpool.data.learn2learn import python_random
 from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
-from rankpool.seeding import derive_seed
+from rankpool.seeding import derive_seed, torch_random
 
 
 class TasksetData(EpisodeData):
@@ -67,8 +67,7 @@ class TasksetData(EpisodeData):
 
     def _episode(self, split: Split, seed: int) -> tuple[Tensor, Tensor]:
         taskset, shape = self.tasksets[split], self.shape
-        with python_random(seed), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with python_random(seed), torch_random(seed):
             # `sample` would return tasks that it remembers, which depend on what ran before.
             images, labels = taskset.get_task(taskset.sample_task_description())
         classes = {

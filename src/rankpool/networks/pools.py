@@ -5,12 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from rankpool.errors import InputError
 from rankpool.pooling import accepts_option, create_pool, is_global
-from rankpool.seeding import derive_seed
+from rankpool.seeding import derive_seed, torch_random
 
 # As the pool's name, this leaves a network the pooling that it is usually built with.
 ORIGINAL = "original"
@@ -79,8 +78,7 @@ class PoolFactory:
     def own_stream(self) -> Iterator[None]:
         """Draw a pool's start apart, so that other layers start the same whatever the pooling."""
         self.made += 1
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(self.seed, "pool", self.made))
+        with torch_random(derive_seed(self.seed, "pool", self.made)):
             yield
 
     def _create(self, name: str, channels: int, options: dict[str, Any]) -> nn.Module:

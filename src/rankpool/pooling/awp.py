@@ -184,6 +184,10 @@ def build_awp(
     return pool
 
 
+def awp_layers(model: nn.Module) -> list[AWPool]:
+    return [module for module in model.modules() if isinstance(module, AWPool)]
+
+
 def share_weights(model: nn.Module) -> None:
     """Tie the logits of the layers that were made with `sharing="network"`.
 
@@ -191,8 +195,8 @@ def share_weights(model: nn.Module) -> None:
     building the optimizer.
     """
     first: dict[tuple[torch.Size, str], nn.Parameter] = {}
-    for module in model.modules():
-        if isinstance(module, AWPool) and module.shared:
+    for module in awp_layers(model):
+        if module.shared:
             module.logits = first.setdefault((module.logits.shape, module.replaces), module.logits)
 
 

@@ -11,16 +11,33 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rankpool.errors import InputError
+from rankpool.errors import InputError, require_readable_format
 from rankpool.files import write_text
 
 RESULT_FORMAT = 1
-_LOCK = ".lock"
 
 
 def timestamp() -> str:
     """A folder name that sorts by time, and differs between runs that start together."""
     return f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"
+
+
+def has_contents(folder: Path) -> bool:
+    """Hidden files, such as the lock, do not count."""
+    return any(not item.name.startswith(".") for item in folder.glob("*"))
+
+
+@contextmanager
+def locked(folder: Path, user: str) -> Iterator[Path]:
+    """Make a folder, hold it against other processes, and yield its lock file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = folder / ".lock"
+    try:
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a {user} that is still going") from None
+    with held:
+        yield lock
 
 
 @dataclass(frozen=True)
@@ -53,11 +70,7 @@ class RunFolder:
 
     def read_result(self) -> dict[str, Any]:
         result = json.loads(self.result.read_text(encoding="utf-8"))
-        if result["format"] > RESULT_FORMAT:
-            raise InputError(
-                f"{self.result} has format {result['format']}; "
-                f"this rankpool reads up to {RESULT_FORMAT}"
-            )
+        require_readable_format(self.result, result["format"], RESULT_FORMAT)
         return result
 
     def wandb_id(self, preferred: str | None = None) -> str:
@@ -72,12 +85,7 @@ class RunFolder:
         """Hold the folder against other processes. A new run needs it empty."""
         if not resuming:
             self._require_empty()
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"{self.path} is in use by a run that is still going") from None
-        with lock:
+        with locked(self.path, "run"):
             if not resuming:
                 self._require_empty()  # another run may have come and gone meanwhile
             for leftover in self.path.glob("**/.*.partial"):
@@ -87,7 +95,7 @@ class RunFolder:
     def _require_empty(self) -> None:
         if self.path.is_file():
             raise InputError(f"The run folder {self.path} is a file. Choose another --run_dir.")
-        if any(not item.name.startswith(".") for item in self.path.glob("*")):
+        if has_contents(self.path):
             resume = f", or continue it with --resume {self.path}" if self.config.exists() else ""
             raise InputError(
                 f"The run folder {self.path} is already in use. Choose another --run_dir{resume}."

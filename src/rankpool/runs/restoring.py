@@ -19,8 +19,8 @@ from rankpool.networks import configured_network, list_networks, use_channels_la
 from rankpool.networks.external import is_external, own_module
 from rankpool.networks.matching_head import configured_head
 from rankpool.networks.pools import ORIGINAL
-from rankpool.pooling import AWPool, list_pools
-from rankpool.tasks.checkpoints import check_fit, saved_spec
+from rankpool.pooling import list_pools
+from rankpool.tasks.checkpoints import check_fit, restore_phase, saved_spec
 
 _CLASSIFIER, _MATCHING = "rankpool.tasks.Classifier", "rankpool.tasks.MatchingNetwork"
 
@@ -61,9 +61,7 @@ def restore_model(task: str, checkpoint: dict[str, Any]) -> nn.Module:
     check_fit(checkpoint["state_dict"], model.state_dict())
     model.load_state_dict(checkpoint["state_dict"])
     use_channels_last(model)
-    for layer in model.modules():
-        if isinstance(layer, AWPool):
-            layer.pretraining = checkpoint["rankpool"]["pretraining"]
+    restore_phase(model, checkpoint)
     return model
 
 

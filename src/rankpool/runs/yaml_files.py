@@ -27,9 +27,9 @@ class _Dumper(yaml.SafeDumper):
 
 
 # PyYAML reads 1e-3 as text, 010 as eight, and a name such as 2026-01-31 as a date.
-_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 for _dialect in (_Loader, _Dumper):
-    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+    _dialect.add_implicit_resolver("tag:yaml.org,2002:float", EXPONENT, list("-+.0123456789"))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
 _Loader.add_constructor(
     "tag:yaml.org,2002:int",

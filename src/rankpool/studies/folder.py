@@ -7,11 +7,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from filelock import FileLock, Timeout
-
-from rankpool.errors import InputError
+from rankpool.errors import InputError, require_readable_format
 from rankpool.files import write_json
-from rankpool.runs.folder import RunFolder
+from rankpool.runs.folder import RunFolder, has_contents, locked
 from rankpool.runs.settings import FREE_SETTINGS, flatten
 from rankpool.runs.yaml_files import read_yaml
 from rankpool.studies.plan import Cell, Plan, Settings
@@ -88,10 +86,7 @@ class Study:
         if not file.is_file():
             raise InputError(f"{path} is not a study's folder: it has no study.json")
         saved = _read_json(file)
-        if saved["format"] > STUDY_FORMAT:
-            raise InputError(
-                f"{file} has format {saved['format']}; this rankpool reads up to {STUDY_FORMAT}"
-            )
+        require_readable_format(file, saved["format"], STUDY_FORMAT)
         cells = [Cell(**cell) for cell in saved["plan"]["cells"]]
         plan = Plan(**saved["plan"] | {"cells": cells})
         return cls(path, plan, saved["threads"], saved["full_epochs"])
@@ -101,7 +96,7 @@ class Study:
         """The study that is in this folder, or None if the folder is free."""
         if (path / "study.json").exists():
             return cls.read(path)
-        if path.is_file() or any(not item.name.startswith(".") for item in path.glob("*")):
+        if path.is_file() or has_contents(path):
             raise InputError(f"{path} is in use and is not a study's folder. Choose another --out.")
         return None
 
@@ -119,13 +114,7 @@ def runs_of(plan: Plan, path: Path) -> list[Run]:
 def claimed(path: Path) -> Iterator[None]:
     """Hold a study's folder against a second command. A refused study leaves no folder."""
     is_new = Study.earlier(path) is None and not path.exists()
-    path.mkdir(parents=True, exist_ok=True)
-    lock = path / ".lock"
-    try:
-        held = FileLock(lock).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{path} is in use by a study that is still going") from None
-    with held:
+    with locked(path, "study") as lock:
         try:
             yield
         finally:

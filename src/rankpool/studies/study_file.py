@@ -13,14 +13,12 @@ import yaml
 from rankpool.errors import InputError
 from rankpool.runs.settings import flatten
 from rankpool.runs.shipped import find_config
-from rankpool.runs.yaml_files import read_yaml
+from rankpool.runs.yaml_files import EXPONENT, read_yaml
 from rankpool.studies.plan import Cell, Plan, Settings, require_few_enough, value_text
 
 DEFAULT_POOLS = ("max", "avg", "awp")
 DEFAULT_SEEDS = 5
 _KEYS = ("config", "settings", "arms", "grid", "seeds", "note")
-# PyYAML reads 1e-3 as text.
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 def _as_json_data(value: Any) -> Any:
@@ -147,7 +145,7 @@ def _flagged_grid(options: Sequence[str]) -> dict[str, list[Any]]:
             items = _as_json_data(yaml.safe_load(f"[{values}]"))
         except yaml.YAMLError:
             raise InputError(f"--grid takes SETTING=VALUE,VALUE,..., not {option!r}.") from None
-        grid[key.strip()] = [float(v) if _EXPONENT.fullmatch(str(v)) else v for v in items]
+        grid[key.strip()] = [float(v) if EXPONENT.fullmatch(str(v)) else v for v in items]
     return _grid(grid)
 
 

@@ -15,9 +15,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from rankpool.data import DataSpec, ImageData
 from rankpool.errors import DivergedError, InputError, require_at_least
 from rankpool.networks import configured_network, use_channels_last
-from rankpool.pooling import AWPool
-from rankpool.seeding import derive_seed
-from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec
+from rankpool.pooling.awp import awp_layers
+from rankpool.seeding import derive_seed, torch_random
+from rankpool.tasks.checkpoints import FORMAT, check_fit, restore_phase, saved_spec
 from rankpool.tasks.optimizers import ClassConfig, create_optimizer, create_scheduler
 from rankpool.tasks.replay import Replay, obstacle
 from rankpool.tasks.scores import Scores
@@ -108,8 +108,7 @@ class Task(LightningModule):
         if hasattr(self, "network"):
             return
         self.spec = spec
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derive_seed(self.seed, "weights"))
+        with torch_random(derive_seed(self.seed, "weights")):
             self.create_modules(restoring)
         use_channels_last(self)
 
@@ -135,8 +134,7 @@ class Task(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.build(saved_spec(checkpoint), restoring=True)
         check_fit(checkpoint["state_dict"], self.state_dict())
-        for layer in awp_layers(self):
-            layer.pretraining = checkpoint["rankpool"]["pretraining"]
+        restore_phase(self, checkpoint)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Take a checkpoint's weights and phase."""
@@ -261,7 +259,3 @@ class Task(LightningModule):
                 f"{self.current_epoch}, by step {self.global_step}. Lower --optimizer.lr or "
                 "--model.pool_lr, or set --trainer.gradient_clip_val."
             )
-
-
-def awp_layers(model: nn.Module) -> list[AWPool]:
-    return [module for module in model.modules() if isinstance(module, AWPool)]

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError
+from rankpool.errors import InputError, require_readable_format
+from rankpool.pooling.awp import awp_layers
 
 FORMAT = 1
 
@@ -25,13 +26,17 @@ def read_checkpoint(path: Path | str, default: str = "best") -> dict[str, Any]:
         version = checkpoint["rankpool"]["format"]
     except Exception as error:  # torch raises many types for a damaged file
         raise InputError(f"{path} is damaged, or is not a rankpool checkpoint") from error
-    if version > FORMAT:
-        raise InputError(f"{path} has format {version}; this rankpool reads up to {FORMAT}")
+    require_readable_format(path, version, FORMAT)
     return checkpoint
 
 
 def saved_spec(checkpoint: Mapping[str, Any]) -> DataSpec:
     return DataSpec(**checkpoint["rankpool"]["spec"])
+
+
+def restore_phase(model: nn.Module, checkpoint: Mapping[str, Any]) -> None:
+    for layer in awp_layers(model):
+        layer.pretraining = checkpoint["rankpool"]["pretraining"]
 
 
 def check_fit(saved: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> None:

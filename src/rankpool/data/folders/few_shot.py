@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rankpool.data.base import ImageData, Loader, Split
+from rankpool.data.base import ImageData
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.folders.base import SPLITS, UNUSED, Files, FolderData
 from rankpool.data.spec import DataSpec
@@ -65,11 +65,6 @@ class FewShotFolder(FolderData, FewShotData):
             super().setup(stage)
         else:  # new data has no training classes, so only the split that is scored is checked
             ImageData.setup(self, stage)
-
-    def loader(self, split: Split) -> Loader:
-        if split not in self.samplers:
-            self.samplers[split] = self.sampler_class(self._checked_labels(split), self.shape)
-        return super().loader(split)
 
 
 def _of_classes(files: Files, names: set[str]) -> np.ndarray:
