@@ -11,6 +11,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.utilities import LightningEnum
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from rankpool.callbacks import PretrainThenFinetune
@@ -34,6 +35,10 @@ TRAINER_DEFAULTS = {
 }
 # Made absolute, so that the saved config works from any folder.
 PATH_SETTINGS = ("data.init_args.root", "finetune.weights_from", "finetune.pool_weights_from")
+# Some of Lightning's callbacks give a text argument an enum as its default, and configs are saved.
+yaml.SafeDumper.add_multi_representer(
+    LightningEnum, lambda dumper, member: dumper.represent_str(member.value)
+)
 
 
 class Experiment(LightningCLI):
