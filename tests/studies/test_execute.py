@@ -78,11 +78,11 @@ def test_a_failed_run_is_shown_and_retried_and_a_diverged_one_only_shown(tmp_pat
     file, out = write_yaml(tmp_path / "s.yaml", {"arms": arms, "seeds": 1}), tmp_path / "out"
     real_fit, calls = fit_module.fit, []
 
-    def fit(args):
+    def fit(args, pretrained):
         calls.append(args)
         if len(calls) == 1:
             raise MemoryError("no room")
-        return real_fit(args)
+        return real_fit(args, pretrained)
 
     monkeypatch.setattr(fit_module, "fit", fit)
     with pytest.raises(SystemExit, match=r"1 run.s. failed.*MemoryError: no room"):

@@ -48,7 +48,7 @@ def test_fit_accepts_the_command_that_wandbs_agent_builds(name, data_root, tmp_p
 
     command = agent._run_processes["abc"].command
     assert command[:5] == ["/usr/bin/env", "python", "-m", "rankpool", "fit"]
-    settings = flatten(check([*command[5:], f"--data.root={data_root}"]))
+    settings = flatten(check([*command[5:], f"--data.root={data_root}"]).settings())
     assert {key: settings[key] for key in trial} == {k: v["value"] for k, v in trial.items()}
 
 

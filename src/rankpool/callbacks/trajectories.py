@@ -37,10 +37,10 @@ class WeightTrajectories(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self.history:
-            self._record(pl_module)
+            self.record(pl_module)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._record(pl_module)
+        self.record(pl_module)
         latest = {
             f"{layer}/{parameter}/{rank + 1}": values[-1][rank]
             for layer, parameters in self.history.items()
@@ -54,7 +54,7 @@ class WeightTrajectories(Callback):
             if isinstance(logger, WandbLogger) and trainer.is_global_zero and self.history:
                 logger.experiment.log(self._charts())
 
-    def _record(self, model: nn.Module) -> None:
+    def record(self, model: nn.Module) -> None:
         for layer, pool in named_pools(getattr(model, "network", model)).items():
             for parameter, values in learned_values(pool).items():
                 values = values.float().flatten(0, -2).mean(0) if values.ndim > 1 else values

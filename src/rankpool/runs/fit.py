@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -17,6 +18,7 @@ from rankpool.runs.evaluate import score, write_class_tables
 from rankpool.runs.experiment import Experiment
 from rankpool.runs.folder import RESULT_FORMAT, RunFolder
 from rankpool.runs.plot import plot_trajectories
+from rankpool.runs.pretraining import adopt_pretraining
 from rankpool.runs.provenance import describe_model, describe_setting
 from rankpool.runs.quiet import quiet
 from rankpool.runs.recorder import RunRecorder
@@ -42,24 +44,29 @@ class Interrupted(SystemExit):
         self.folder = folder
 
 
-def check(args: Sequence[str]) -> dict[str, Any]:
-    """Refuse arguments that `fit` would refuse, or return their resolved config. Trains nothing."""
+def check(args: Sequence[str]) -> Experiment:
+    """Refuse arguments that `fit` would refuse, or return their experiment. Trains nothing."""
     with quiet():
         experiment = Experiment(args)
         experiment.prepare()
         experiment.finetune.set_start(experiment.model)
         experiment.create_trainer(logger=False)
-        return experiment.settings()
+        return experiment
 
 
-def fit(args: Sequence[str]) -> FinishedRun | None:
-    """Do what `rankpool fit` does. Of several processes, only the first returns the run."""
+def fit(args: Sequence[str], pretrained: Path | None = None) -> FinishedRun | None:
+    """Do what `rankpool fit` does. Of several processes, only the first returns the run.
+
+    Args:
+        pretrained: For a new run in one process, the `pretrained.ckpt` of a run with the same
+            seed and `pretraining_identity`. The run goes on from there.
+    """
     with quiet():
         if folder := resumed_folder(args):
             return _Run(resumed_experiment(folder, args), folder, resuming=True).execute()
         experiment = Experiment(args)
         folder = RunFolder.new(experiment.config.run_dir, experiment.config.name)
-        return _Run(experiment, folder, resuming=False).execute()
+        return _Run(experiment, folder, resuming=False).execute(pretrained)
 
 
 class _Run:
@@ -93,7 +100,7 @@ class _Run:
         if self.trainer.world_size > 1:
             stop_at_once_on_sigterm(self.trainer)
 
-    def execute(self) -> FinishedRun | None:
+    def execute(self, pretrained: Path | None = None) -> FinishedRun | None:
         trainer, folder, settings = self.trainer, self.folder, self.experiment.settings()
         with ExitStack() as stack:
             if trainer.is_global_zero:
@@ -105,6 +112,9 @@ class _Run:
                 stack.enter_context(tracked(trainer, folder, tracking, name))
             for logger in trainer.loggers:
                 logger.log_hyperparams(flatten(settings))
+            if pretrained:
+                adopt_pretraining(pretrained, self.experiment.model, folder, trainer)
+                self.start_from = folder.checkpoint("last")
             try:
                 result = self._train_and_score()
             except MisconfigurationException as error:  # what Lightning finds once it has data

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from rankpool.errors import InputError
+from rankpool.runs.folder import RunFolder
 from rankpool.studies import jobs
 from rankpool.studies.executors import Executor, Pending
 from rankpool.studies.folder import Run, Status, Study, differences, runs_of
 from rankpool.studies.plan import Cell, Plan, value_text
 from rankpool.studies.progress import StudyProgress
+from rankpool.studies.sharing import has_pretrained, pretraining_donors
 
 POLL_SECONDS = 0.05
 LONGEST_WANDB_NAME = 128
@@ -71,19 +73,33 @@ class Conductor:
             print(f"All {total} run(s) are done.")
             return
         print(f"{len(waiting)} of {total} run(s) to do, {self.executor.description}.", flush=True)
-        epochs = {
-            folder: max(1, resolved.settings["trainer.max_epochs"] or 1)
-            for folder, resolved in self.resolved.items()
-        }
-        with StudyProgress(waiting, epochs) as progress:
-            self._drain(study.plan, waiting, progress)
+        donors = pretraining_donors(study.plan, self.path, self.resolved, waiting)
+        if donors:
+            print(f"{len(donors)} of them take over another's pretraining.", flush=True)
+        epochs = {run.folder: self._epochs_left(run, run.folder in donors) for run in waiting}
+        with StudyProgress(epochs) as progress:
+            self._drain(study.plan, waiting, donors, progress)
         print(progress.summary())
 
-    def _drain(self, plan: Plan, waiting: list[Run], progress: StudyProgress) -> None:
+    def _epochs_left(self, run: Run, skips_pretraining: bool) -> range:
+        settings = self.resolved[run.cell.folder].settings
+        first = settings["finetune.start_epoch"] if skips_pretraining else run.epochs_done()
+        return range(first, settings["trainer.max_epochs"] or 1)
+
+    def _drain(
+        self,
+        plan: Plan,
+        waiting: list[Run],
+        donors: dict[RunFolder, RunFolder],
+        progress: StudyProgress,
+    ) -> None:
         running: list[tuple[Run, Pending]] = []
         open_folders = {run.folder for run in waiting}
 
         def is_ready(run: Run) -> bool:
+            donor = donors.get(run.folder)
+            if donor and donor in open_folders and not has_pretrained(donor):
+                return False
             return not any(s.folder in open_folders for s in _sources(plan, run).values())
 
         def end(run: Run) -> None:
@@ -103,7 +119,7 @@ class Conductor:
                     )
                     end(run)
                 else:
-                    running.append((run, self._submit(plan, run)))
+                    running.append((run, self._submit(plan, run, donors.get(run.folder))))
             ended = [entry for entry in running if entry[1].done()]
             for entry in ended:
                 running.remove(entry)
@@ -113,7 +129,7 @@ class Conductor:
                 progress.update(run for run, _ in running)
                 time.sleep(POLL_SECONDS)
 
-    def _submit(self, plan: Plan, run: Run) -> Pending:
+    def _submit(self, plan: Plan, run: Run, donor: RunFolder | None) -> Pending:
         settings = self.resolved[run.cell.folder].settings
         name = f"{run.cell.label[: LONGEST_WANDB_NAME - 16]} seed {run.seed}"
         arguments = [
@@ -125,7 +141,9 @@ class Conductor:
             f"--wandb.name={name}",
         ]
         root = settings.get("data.root")
-        return self.executor.submit(jobs.train, run, arguments, root, self.threads)
+        # A donor that ended early leaves the run to pretrain for itself.
+        pretrained = donor.checkpoint("pretrained") if donor and has_pretrained(donor) else None
+        return self.executor.submit(jobs.train, run, arguments, root, self.threads, pretrained)
 
 
 def _sources(plan: Plan, run: Run) -> dict[str, Run]:

@@ -20,10 +20,16 @@ from rankpool.studies.plan import Cell, Plan, Settings
 
 @dataclass
 class Resolved:
-    """A cell's whole config, and the epochs of its experiment before any override."""
+    """A cell's whole config.
+
+    Attributes:
+        full_epochs: The length of its experiment before any override.
+        pretraining: Equal for cells that pretrain alike, and None if it cannot be shared.
+    """
 
     settings: Settings
     full_epochs: int | None
+    pretraining: str | None
 
 
 def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
@@ -33,6 +39,7 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
         cells: Each comes after those that it starts from.
     """
     from rankpool.runs.fit import check
+    from rankpool.runs.pretraining import pretraining_identity
 
     needed = {source.folder for cell in cells for source in plan.sources(cell).values()}
     resolved, lengths = {}, {}
@@ -42,7 +49,8 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             stand_ins = [f"--{key}={Path(scratch, source.folder)}" for key, source in sources]
             arguments = [*plan.arguments(cell), *stand_ins]
             try:
-                settings = flatten(check(arguments))
+                experiment = check(arguments)
+                settings = flatten(experiment.settings())
                 _require_fit_for_study(cell, settings)
             except InputError as error:
                 raise InputError(f"The arm {cell.label} cannot run: {error}") from None
@@ -51,7 +59,8 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             configs = tuple(plan.config_arguments(cell))
             if configs not in lengths:
                 lengths[configs] = _full_epochs([*configs, "--plugins", *settings["plugins"]])
-            resolved[cell.folder] = Resolved(settings, lengths[configs])
+            identity = pretraining_identity(experiment)
+            resolved[cell.folder] = Resolved(settings, lengths[configs], identity)
     return resolved
 
 
@@ -93,7 +102,9 @@ def _write_untrained(arguments: list[str], folder: RunFolder) -> None:
         torch.save(checkpoint, folder.checkpoint(name))
 
 
-def train(run: Run, arguments: list[str], data_root: str | None, threads: int) -> None:
+def train(
+    run: Run, arguments: list[str], data_root: str | None, threads: int, pretrained: Path | None
+) -> None:
     """Start or continue a run. Its folder then says how it ended."""
     from rankpool.runs.fit import fit
 
@@ -108,7 +119,7 @@ def train(run: Run, arguments: list[str], data_root: str | None, threads: int) -
             arguments = [f"--resume={folder.path}"]
             arguments += [f"--data.root={data_root}"] if data_root else []
         try:
-            fit([*arguments, "--trainer.enable_progress_bar=false"])
+            fit([*arguments, "--trainer.enable_progress_bar=false"], pretrained)
         except DivergedError as error:
             run.record_failure("diverged", str(error))
         except Exception as error:  # one broken run must not end the study

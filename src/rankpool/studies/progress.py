@@ -1,24 +1,21 @@
 """A line for each run that ends, under a bar when the output is a terminal."""
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 from rich.progress import BarColumn, Progress, TextColumn
 
+from rankpool.runs.folder import RunFolder
 from rankpool.studies.folder import Run
 
 
 class StudyProgress:
     """Estimates the time left from the epochs that this command has trained so far."""
 
-    def __init__(self, runs: Sequence[Run], epochs: Mapping[str, int]) -> None:
-        self.count, self.ended, self.trained = len(runs), 0, 0
-        self.before = {run.folder.path: run.epochs_done() for run in runs}
-        self.to_do: dict[Path, int] = {
-            run.folder.path: max(1, epochs[run.cell.folder] - self.before[run.folder.path])
-            for run in runs
-        }
+    def __init__(self, epochs: Mapping[RunFolder, range]) -> None:
+        self.count, self.ended, self.trained = len(epochs), 0, 0
+        self.before = {folder: left.start for folder, left in epochs.items()}
+        self.to_do = {folder: max(1, len(left)) for folder, left in epochs.items()}
         self.started = self.shown = time.monotonic()
         self.bar = Progress(BarColumn(), TextColumn("{task.description}"), transient=True)
         self.task = self.bar.add_task(self._state(0), total=1)
@@ -42,7 +39,7 @@ class StudyProgress:
     def finish(self, run: Run, running: Iterable[Run]) -> None:
         self.ended += 1
         self.trained += self._new_epochs(run)
-        del self.to_do[run.folder.path]
+        del self.to_do[run.folder]
         state = self._state(sum(map(self._new_epochs, running)))
         print(f"[{state}] {run.label}: {_outcome(run)}", flush=True)
 
@@ -54,7 +51,7 @@ class StudyProgress:
         )
 
     def _new_epochs(self, run: Run) -> int:
-        return max(0, run.epochs_done() - self.before[run.folder.path])
+        return max(0, run.epochs_done() - self.before[run.folder])
 
     def _state(self, partial: int) -> str:
         done, left = self.trained + partial, sum(self.to_do.values()) - partial

@@ -1,0 +1,34 @@
+"""Which runs of a study take their pretraining from another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rankpool.runs.folder import RunFolder
+from rankpool.studies.folder import Run, runs_of
+from rankpool.studies.jobs import Resolved
+from rankpool.studies.plan import Plan
+
+
+def pretraining_donors(
+    plan: Plan, path: Path, resolved: Mapping[str, Resolved], missing: Sequence[Run]
+) -> dict[RunFolder, RunFolder]:
+    """For each run that need not pretrain, the run that has done so, or will."""
+    coming = {run.folder for run in missing}
+    alike: dict[tuple[str, int], list[RunFolder]] = {}
+    # In this order no run waits for one that starts from it.
+    for run in runs_of(replace(plan, cells=plan.ordered()), path):
+        identity = resolved[run.cell.folder].pretraining
+        if identity and (run.folder in coming or has_pretrained(run.folder)):
+            alike.setdefault((identity, run.seed), []).append(run.folder)
+    donors = {}
+    for folders in alike.values():
+        donor = next(filter(has_pretrained, folders), folders[0])
+        for folder in folders:
+            if folder != donor and folder in coming and not folder.config.exists():
+                donors[folder] = donor
+    return donors
+
+
+def has_pretrained(folder: RunFolder) -> bool:
+    return folder.checkpoint("pretrained").exists()
