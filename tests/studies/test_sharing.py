@@ -49,9 +49,10 @@ def one_thread():
 @pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize(("donor", "schedule"), [("max", "adam"), ("channel", "sgd")])
 def test_a_run_that_takes_over_a_pretraining_equals_one_that_did_it(tmp_path, donor, schedule):
-    arms, out = {donor: None} | ARMS, tmp_path / "study"
-    study(out, write_yaml(tmp_path / "s.yaml", {"arms": arms}), "--seeds=3,", *SCHEDULES[schedule])
-    for arm, settings in arms.items():
+    file, out = write_yaml(tmp_path / "s.yaml", {"arms": ARMS}), tmp_path / "study"
+    for arms in (donor, ",".join(ARMS)):
+        study(out, file, f"--pools={arms}", "--seeds=3,", *SCHEDULES[schedule])
+    for arm, settings in ARMS.items():
         shared, alone = out / f"runs/{arm}/seed3", tmp_path / arm
         fit(alone, *QUICK, *SCHEDULES[schedule], *as_flags(settings), "--seed_everything=3")
         assert epochs_trained(out, arm, 3) == (4 if arm == donor else 2)
@@ -70,15 +71,15 @@ def test_a_later_arm_takes_the_pretraining_of_its_own_seed_if_that_is_still_ther
 
 
 def test_a_run_pretrains_for_itself_when_its_donor_fails(tmp_path, monkeypatch):
-    def failing_for_max(args, pretrained):
-        if "--model.pool=max" in args:
+    def failing_for_awp(args, pretrained):
+        if "--model.pool=awp" in args:
             raise MemoryError
         return real_fit(args, pretrained)
 
-    monkeypatch.setattr("rankpool.runs.fit.fit", failing_for_max)
+    monkeypatch.setattr("rankpool.runs.fit.fit", failing_for_awp)
     with pytest.raises(SystemExit, match=r"1 run.s. failed"):
         study(tmp_path, "--pools=max,awp", "--seeds=1")
-    assert epochs_trained(tmp_path, "awp") == 4
+    assert epochs_trained(tmp_path, "max") == 4
 
 
 def test_wandb_gets_the_epochs_that_were_taken_over(tmp_path, monkeypatch):
@@ -90,8 +91,9 @@ def test_wandb_gets_the_epochs_that_were_taken_over(tmp_path, monkeypatch):
         rows = [record["history"]["item"] for record in records if record["type"] == "history"]
         return [(row["trainer/global_step"], row["val/loss"]) for row in rows if "val/loss" in row]
 
-    steps, losses = zip(*logged("awp"), strict=True)
-    own_steps, own_losses = zip(*logged("max"), strict=True)
+    assert epochs_trained(tmp_path, "max") == 2
+    steps, losses = zip(*logged("max"), strict=True)
+    own_steps, own_losses = zip(*logged("awp"), strict=True)
     assert steps == own_steps
     assert losses[:2] == pytest.approx(own_losses[:2])
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rankpool.runs.folder import RunFolder
 from rankpool.studies.folder import Run, runs_of
 from rankpool.studies.jobs import Resolved
-from rankpool.studies.plan import Plan
+from rankpool.studies.plan import Cell, Plan
 
 
 def pretraining_donors(
@@ -16,8 +16,14 @@ def pretraining_donors(
     """For each run that need not pretrain, the run that has done so, or will."""
     coming = {run.folder for run in missing}
     alike: dict[tuple[str, int], list[RunFolder]] = {}
-    # In this order no run waits for one that starts from it.
-    for run in runs_of(replace(plan, cells=plan.ordered()), path):
+
+    def is_best_donor(cell: Cell) -> bool:
+        # AWP's kernel computes max pooling faster than torch does.
+        return resolved[cell.folder].settings["model.pool"] == "awp" and not plan.sources(cell)
+
+    # Each cell stays after those that it starts from, so no two runs wait for each other.
+    cells = sorted(plan.ordered(), key=is_best_donor, reverse=True)
+    for run in runs_of(replace(plan, cells=cells), path):
         identity = resolved[run.cell.folder].pretraining
         if identity and (run.folder in coming or has_pretrained(run.folder)):
             alike.setdefault((identity, run.seed), []).append(run.folder)
