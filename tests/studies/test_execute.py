@@ -115,6 +115,18 @@ def test_weights_that_will_not_fit_are_refused_before_their_source_runs(tmp_path
     assert "The arm taken cannot run" in refusal(capsys, *study_args(tmp_path / "out", file))
 
 
+def test_a_study_that_skips_the_test_reports_its_validation_scores(tmp_path, capsys):
+    flags = ["--grid=finetune.lr=0,0.01", "--trainer.limit_test_batches=0"]
+    study(tmp_path, "--pools=awp", "--seeds=1", *flags)
+    printed, rows = capsys.readouterr().out, read_rows(tmp_path / "runs.csv")
+    assert "so there is no verdict" in printed
+    assert "limit_test_batches" not in printed
+    for row in rows:
+        assert not row["test_accuracy"]
+        for text in (printed, (tmp_path / "table.md").read_text()):
+            assert f"{float(row['val_loss']):.4f}" in text
+
+
 def test_several_devices_for_one_run_are_refused(tmp_path, capsys):
     args = study_args(tmp_path / "out", "--trainer.devices=2")
     assert "each run one device" in refusal(capsys, *args)

@@ -108,8 +108,14 @@ class Analysis:
         return list(dict.fromkeys(key for cell in self.study.plan.cells for key in cell.grid))
 
     @cached_property
+    def is_search(self) -> bool:
+        """Whether the runs were scored on validation data alone."""
+        results = [record.result for record in self.records if record.result]
+        return bool(results) and not any("test" in result for result in results)
+
+    @cached_property
     def accuracy(self) -> dict[str, Comparison]:
-        return self.against_baseline("test.accuracy")
+        return {} if self.is_search else self.against_baseline("test.accuracy")
 
     @cached_property
     def loss(self) -> dict[str, Comparison]:

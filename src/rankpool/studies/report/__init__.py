@@ -9,7 +9,7 @@ from rankpool.studies.report.figures import write_figures
 from rankpool.studies.report.markup import as_latex, as_markdown, as_text
 from rankpool.studies.report.page import render_page
 from rankpool.studies.report.records import run_records, summary_records
-from rankpool.studies.report.tables import accuracy_table, paper_tables
+from rankpool.studies.report.tables import paper_tables
 
 
 def write_report(analysis: Analysis, out: Path) -> None:
@@ -25,7 +25,7 @@ def write_report(analysis: Analysis, out: Path) -> None:
 def summary_text(analysis: Analysis, out: Path) -> str:
     """What a command prints when it ends."""
     parts = [
-        as_text(accuracy_table(analysis)),
+        as_text(next(iter(paper_tables(analysis).values()))),
         "\n".join(prose.verdicts(analysis)),
         "\n".join(prose.cautions(analysis)),
         f"Report: {out / 'report.html'}",

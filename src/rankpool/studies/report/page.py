@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.report import prose
 from rankpool.studies.report.figures import Picture
-from rankpool.studies.report.tables import Table, grid_table, run_table
+from rankpool.studies.report.tables import Table, run_table
 
 
 def render_page(analysis: Analysis, tables: dict[str, Table], pictures: dict[str, Picture]) -> str:
@@ -15,11 +15,11 @@ def render_page(analysis: Analysis, tables: dict[str, Table], pictures: dict[str
         known = {f"table {k}": v for k, v in tables.items()} | dict[str, Table | Picture](pictures)
         return [known[name] for name in names if name in known]
 
-    grids = present("table chosen", *(name for name in pictures if name.startswith("grid_")))
+    grids = [name for name in pictures if name.startswith("grid_")]
     sections = {
         "Accuracy and loss": present("table accuracy", "table loss", "differences"),
         "Gain over the pretrained network": present("table pretrained", "pretrained"),
-        "Choice of settings": [*grids, grid_table(analysis)] if analysis.grid_keys else [],
+        "Choice of settings": present("table chosen", *grids, "table grid"),
         "Training": present("curves"),
         "What the pooling learned": present(
             "table positions", "positions", "final_weights", "trajectories"

@@ -39,6 +39,11 @@ def _verdict(arm: str, baseline: str, test: Comparison) -> str:
 def cautions(analysis: Analysis) -> list[str]:
     """What a reader must know before trusting the verdicts."""
     notes = [analysis.study.plan.note, shortening(analysis), *_lost_runs(analysis)]
+    if analysis.is_search:
+        notes.append(
+            "No run was scored on test data, so there is no verdict. The best validation score "
+            "is partly luck: confirm the choice on fresh seeds."
+        )
     notes += _grid_edges(analysis)
     notes += [
         f"{arm} differs from {analysis.baseline} by the same amount on every seed, so its p is "
@@ -65,7 +70,8 @@ def shortening(analysis: Analysis) -> str:
             notes.append(f"{epochs} of the experiment's {full} epochs")
         for limit in ("limit_train_batches", "limit_test_batches", "max_steps", "max_time"):
             value = group.settings.get(f"trainer.{limit}")
-            if str(value) not in ("None", "-1", "1.0"):
+            skips_test = limit == "limit_test_batches" and value == 0
+            if str(value) not in ("None", "-1", "1.0") and not skips_test:
                 notes.append(f"{limit} = {value}")
     return f"Shortened: {', '.join(dict.fromkeys(notes))}." if notes else ""
 

@@ -132,8 +132,9 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
         return None
     numeric = all(map(is_number, values.values()))
     places = values if numeric else {text: index for index, text in enumerate(values)}
-    figure, all_axes = panels(2, 3.0, sharey=True)
-    for axes, split, label in zip(all_axes, ("val", "test"), ("validation", "test"), strict=True):
+    splits = {"val": "validation"} | ({} if analysis.is_search else {"test": "test"})
+    figure, all_axes = panels(len(splits), 3.0, sharey=True)
+    for axes, (split, label) in zip(all_axes, splits.items(), strict=True):
         for arm, groups in by_arm.items():
             _draw_grid_arm(axes, analysis, arm, groups, key, places, f"{split}.accuracy")
         axes.set(xlabel=short(key), ylabel=f"{label} accuracy (%)")
@@ -148,7 +149,7 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
     add_legend(figure, analysis, list(by_arm))
     caption = (
         f"Accuracy against {key}: mean and standard deviation over seeds. The ring is each arm's "
-        "choice, made on the left panel alone."
+        "choice, made on validation data alone."
     )
     if len(analysis.grid_keys) > 1:
         caption += " Lines keep the other settings at that choice; pale markers are the rest."

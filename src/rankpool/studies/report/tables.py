@@ -38,11 +38,14 @@ class Table:
 
 
 def paper_tables(analysis: Analysis) -> dict[str, Table]:
-    tables = {
-        "accuracy": accuracy_table(analysis),
-        "loss": _loss_table(analysis),
-        "pretrained": _pretrained_table(analysis),
-        "chosen": _chosen_table(analysis),
+    """The tables that the study has figures for. The first is its main one."""
+    tables = {}
+    if not analysis.is_search:
+        tables |= {"accuracy": _accuracy_table(analysis), "loss": _loss_table(analysis)}
+        tables |= {"pretrained": _pretrained_table(analysis), "chosen": _chosen_table(analysis)}
+    if analysis.is_search or analysis.grid_keys:
+        tables["grid"] = _grid_table(analysis)
+    tables |= {
         "shifts": _shift_table(analysis),
         "positions": _position_table(analysis),
         "cost": _cost_table(analysis),
@@ -50,7 +53,7 @@ def paper_tables(analysis: Analysis) -> dict[str, Table]:
     return {name: table for name, table in tables.items() if len(table.header) > 1}
 
 
-def accuracy_table(analysis: Analysis) -> Table:
+def _accuracy_table(analysis: Analysis) -> Table:
     caption = (
         f"Test accuracy on {prose.setting(analysis)}: mean ± sd over seeds, each at its best "
         f"epoch on validation data. Differences from {analysis.baseline} are paired by seed, "
@@ -118,21 +121,24 @@ def _chosen_table(analysis: Analysis) -> Table:
     return Table(caption, ["Arm", *keys, "Validation (%)"], rows)
 
 
-def grid_table(analysis: Analysis) -> Table:
+def _grid_table(analysis: Analysis) -> Table:
     keys = analysis.grid_keys
     rows = [
         [
             arm,
             *_grid_cells(group, keys),
             _seed_count(group),
-            *(PERCENT.spread(group.values(f"{split}.accuracy")) for split in ("val", "test")),
-            "chosen" if group is analysis.chosen[arm] else "",
+            PERCENT.spread(group.values("val.accuracy")),
+            LOSS.spread(group.values("val.loss")),
+            PERCENT.spread(group.values("test.accuracy")),
+            "chosen" if group is analysis.chosen[arm] and len(groups) > 1 else "",
         ]
         for arm, groups in analysis.groups.items()
         for group in groups
     ]
-    header = ["Arm", *keys, "Seeds", "Validation (%)", "Test (%)", "Chosen"]
-    return Table("Every point of the grid.", header, rows)
+    header = ["Arm", *keys, "Seeds", "Validation (%)", "Validation loss", "Test (%)", "Chosen"]
+    caption = f"Everything tried on {prose.setting(analysis)}: mean ± sd over seeds."
+    return Table(caption, header, rows)
 
 
 def _shift_table(analysis: Analysis) -> Table:
