@@ -10,6 +10,7 @@ from scipy import stats
 
 from rankpool.cli import main
 from rankpool.studies.analysis import Analysis
+from rankpool.studies.report import score_figures
 from rankpool.studies.report.markup import latex_text, markdown_text
 from tests.helpers import read_rows, refusal, run_python
 from tests.studies.helpers import made_up_study
@@ -138,6 +139,14 @@ def test_a_sweeps_single_seeds_and_scattered_values_are_drawn(tmp_path):
     main(["report", str(made_up_study(tmp_path, [("awp", grid, [0.9]) for grid in grids]))])
     assert {file.stem for file in tmp_path.glob("figures/grid*")} == {"grid_init", "grid_rate"}
     assert read_rows(tmp_path / "runs.csv")[0]["init"] == "[0.9, 0.1]"
+
+
+@pytest.mark.parametrize(("last", "lowest_shown"), [(0.1, range(85, 91)), (0.85, range(80, 85))])
+def test_a_collapsed_run_does_not_flatten_the_grid_figure(tmp_path, last, lowest_shown):
+    cells = [("awp", {"lr": lr}, [value]) for lr, value in enumerate([*BASE, *AHEAD, last])]
+    drawn = score_figures.grid(Analysis(made_up_study(tmp_path, cells)), "lr")
+    assert int(drawn.figure.axes[0].get_ylim()[0]) in lowest_shown
+    assert ("off the scale" in drawn.caption) == (last == 0.1)
 
 
 def test_unlike_damaged_and_newer_folders_are_refused(tmp_path, capsys):

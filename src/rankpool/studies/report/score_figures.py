@@ -151,11 +151,28 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
         f"Accuracy against {key}: mean and standard deviation over seeds. The ring is each arm's "
         "choice, made on validation data alone."
     )
+    drawn = [group for groups in by_arm.values() for group in groups]
+    if limits := _without_collapses([g.values(f"{s}.accuracy") for g in drawn for s in splits]):
+        all_axes[0].set_ylim(limits)
+        caption += " Means far below the rest are off the scale; the grid's table has them."
     if len(analysis.grid_keys) > 1:
         caption += " Lines keep the other settings at that choice; pale markers are the rest."
     if any(record.status == "diverged" for record in analysis.records):
         caption += " A cross on the axis marks a value at which a run diverged."
     return Drawn(figure, caption)
+
+
+def _without_collapses(points: Sequence[Sequence[float]]) -> tuple[float, float] | None:
+    """Limits in percent, if a few points that failed to learn would flatten all the others."""
+    scored = [values for values in points if values]
+    if not scored:
+        return None
+    lower, upper = np.percentile([np.mean(values) for values in scored], [25, 75])
+    fence = lower - max(1.5 * (upper - lower), 0.1)  # Tukey's, and ten points at least
+    kept = [values for values in scored if np.mean(values) >= fence]
+    if len(kept) == len(scored):
+        return None
+    return 100 * min(map(min, kept)) - 1, 100 * max(map(max, kept)) + 1
 
 
 def _draw_grid_arm(
