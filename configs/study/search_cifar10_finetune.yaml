@@ -1,7 +1,7 @@
 # rankpool study search_cifar10_finetune
 # Chooses the settings of cifar10_finetune_tuned. No run is scored on test data.
 config: cifar10_finetune
-seeds: 3
+seeds: 2
 settings:
   trainer.limit_test_batches: 0
 arms:
