@@ -136,3 +136,17 @@ def test_a_mistake_gives_one_line_that_names_it(settings, mistake, message, tmp_
 def test_another_encoding_is_refused(settings):
     with pytest.raises(InputError, match="UTF-8"):
         settings("name: café", encoding="cp1252")
+
+
+@pytest.mark.parametrize(
+    ("pool", "kept"),
+    [("awp", {"init", "sharing"}), ("lp", {"sharing"}), ("max", set()), ("original", set())],
+)
+def test_another_pooling_keeps_only_the_files_options_that_it_takes(settings, pool, kept):
+    text = "model: {pool_options: {init: avg, sharing: channel, mistyped: 1}}"
+    for found in (
+        settings(text, flags=[f"--model.pool={pool}"]),
+        settings(text, f"model: {{pool: {pool}}}"),
+    ):
+        options = {key.rpartition(".")[2] for key in found if "model.pool_options." in key}
+        assert (found["model.pool"], options) == (pool, kept | {"mistyped"})

@@ -8,7 +8,7 @@ from typing import Any
 from rankpool.errors import InputError
 from rankpool.networks import list_networks
 from rankpool.networks.external import own_module
-from rankpool.pooling import load_plugins
+from rankpool.pooling import accepts_option, list_pools, load_plugins
 from rankpool.runs.shipped import find_config
 from rankpool.runs.yaml_files import as_yaml, read_yaml
 
@@ -23,6 +23,9 @@ _CLASS_KEYS = ("class_path", "init_args", "dict_kwargs")
 _SECTIONS = ("model", "data", "trainer", "optimizer", "finetune", "wandb")
 # jsonargparse would let a later file replace each of these whole.
 _OPTIONS = ("network_options", "pool_options", "global_pool_options")
+# Flags that decide which of the files' options still apply.
+_CHOICES = ("network", "pool")
+_DEFAULT_POOL = "awp"
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -81,12 +84,13 @@ class _Arguments:
         parser = argparse.ArgumentParser("rankpool", add_help=False, allow_abbrev=False)
         parser.add_argument("-c", "--config", action="append")
         parser.add_argument("--plugins", nargs="*")
-        parser.add_argument("--model.network", "--model.init_args.network", dest="network")
+        for key in _CHOICES:
+            parser.add_argument(f"--model.{key}", f"--model.init_args.{key}", dest=key)
         self.known, self.flags = parser.parse_known_args(args)
         self.paths = [find_config(name) for name in self.known.config or ["digits"]]
         self.configs = [read_config(path) for path in self.paths]
-        if self.known.network is not None:
-            self.configs.append({"model": {"init_args": {"network": self.known.network}}})
+        if chosen := {k: v for k, v in vars(self.known).items() if k in _CHOICES and v is not None}:
+            self.configs.append({"model": {"init_args": chosen}})
 
     def plugins(self) -> list[str]:
         """Those of the flag, or else of every file; and the file of a network that is a class."""
@@ -109,16 +113,28 @@ class _Arguments:
     def merge_options(self) -> None:
         """Move the files' options into a last config, where they add to one another."""
         options: dict[str, Any] = {}
-        network = None
+        network, pool = None, _DEFAULT_POOL
         for settings in map(_model_settings, self.configs):
             # A registered network's options are its own, whereas `pretrained` suits many models.
             if network in list_networks() and settings.get("network", network) != network:
                 options.pop("network_options", None)
             network = settings.get("network", network)
+            earlier_pool, pool = pool, settings.get("pool", pool)
+            if pool != earlier_pool and isinstance(options.get("pool_options"), dict):
+                options["pool_options"] = _carried_over(options["pool_options"], earlier_pool, pool)
             given = {key: settings.pop(key) for key in _OPTIONS if key in settings}
             options = _merged(options, given)
         if options:
             self.configs.append({"model": {"init_args": options}})
+
+
+def _carried_over(options: dict[str, Any], before: Any, after: Any) -> dict[str, Any] | None:
+    """Leave behind what only the earlier method takes. A mistyped option stays, to be refused."""
+
+    def takes(pool: Any, option: str) -> bool:
+        return pool in list_pools() and accepts_option(pool, option)
+
+    return {k: v for k, v in options.items() if takes(after, k) or not takes(before, k)} or None
 
 
 def _file_in(folder: Path, plugin: str) -> str | None:
