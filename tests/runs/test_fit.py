@@ -104,12 +104,13 @@ class TestBareFit:
 
 @pytest.mark.parametrize("name", [n for n in shipped_names() if not n.startswith("folder")])
 def test_shipped_experiment_runs(name, data_root, tmp_path):
-    flags = [f"--config={name}", f"--data.root={data_root}", *SHORTENED.get(name, [])]
+    base = name.removesuffix("_tuned")
+    flags = [f"--config={name}", f"--data.root={data_root}", *SHORTENED.get(base, [])]
     result = fit(tmp_path, *flags, "--trainer.max_epochs=2")
     assert result["name"] == name
     assert result["test"]["count"] == {"d": 359, "f": 21, "c": 10, "o": 11}[name[0]]
     assert result["rank_weights"]
-    assert ("pretrained" in result) == (name in ("digits", "cifar10_finetune"))
+    assert ("pretrained" in result) == (base in ("digits", "cifar10_finetune"))
 
 
 @pytest.mark.parametrize("pool", list_pools())

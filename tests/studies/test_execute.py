@@ -152,8 +152,8 @@ PAPER = {
 }
 
 
-@pytest.mark.parametrize("name", shipped_names("study"))
-def test_shipped_studies_run_when_shortened(name, tmp_path, data_root):
+@pytest.mark.parametrize("name", PAPER)
+def test_the_papers_studies_run_when_shortened(name, tmp_path, data_root):
     arms, flags = PAPER[name]
     shared = [f"--out={tmp_path}", f"--data.root={data_root}", "--trainer.max_epochs=1"]
     main(["study", name, "--seeds=1", *shared, *flags, *IN_PROCESS])
@@ -168,6 +168,13 @@ def test_shipped_studies_run_when_shortened(name, tmp_path, data_root):
         assert all(row["gain_mean"] for row in read_rows(tmp_path / "summary.csv"))
     if name == "paper_cifar10_resnet18":
         assert [len(weights[arm]) for arm in arms] == [0, 0, 0, 7, 1]
+
+
+@pytest.mark.parametrize("name", sorted(set(shipped_names("study")) - set(PAPER)))
+def test_every_arm_of_the_other_shipped_studies_is_accepted(name, tmp_path, data_root, capsys):
+    main(["study", name, "--dry_run", f"--out={tmp_path}", f"--data.root={data_root}", *IN_PROCESS])
+    runs = sum(len(cell.seeds) for cell in create_plan(name).cells)
+    assert f"{runs} of {runs} run(s) are missing" in capsys.readouterr().out
 
 
 def test_the_fashion_mnist_study_has_the_papers_rates():

@@ -39,7 +39,7 @@ class Table:
 
 def paper_tables(analysis: Analysis) -> dict[str, Table]:
     """The tables that the study has figures for. The first is its main one."""
-    tables = {}
+    tables: dict[str, Table] = {}
     if not analysis.is_search:
         tables |= {"accuracy": _accuracy_table(analysis), "loss": _loss_table(analysis)}
         tables |= {"pretrained": _pretrained_table(analysis), "chosen": _chosen_table(analysis)}
