@@ -1,0 +1,72 @@
+"""The published results follow from the committed runs, and were chosen without test data."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from rankpool.pooling import list_pools
+from rankpool.runs.experiment import Experiment
+from rankpool.runs.settings import flatten
+from rankpool.runs.shipped import shipped_names
+from rankpool.studies.folder import differences
+from rankpool.studies.plan import as_flags
+from rankpool.studies.study_file import create_plan
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "docs/results"
+PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+TABLE = re.compile(r"<!-- [\w ]+ -->\n.*?<!-- end -->", re.DOTALL)
+FIGURE = re.compile(r"[+\N{MINUS SIGN}]?\d+\.\d{2,}")
+SEARCHED = [name.removesuffix("_tuned") for name in shipped_names() if name.endswith("_tuned")]
+
+
+def runs(study):
+    return pd.read_csv(RESULTS / study / "runs.csv")
+
+
+def resolved(*arguments):
+    return flatten(Experiment(arguments).settings())
+
+
+def test_the_tables_are_those_of_the_committed_runs():
+    script = runpy.run_path(str(ROOT / "scripts/write_results.py"))
+    assert len(TABLE.findall(PAGE)) == len(script["TABLES"])
+    assert script["filled"](PAGE) == PAGE, "Run scripts/write_results.py"
+
+
+def section(text, heading):
+    return re.search(rf"^## {heading}\n(.*?)^## ", text, re.DOTALL | re.MULTILINE)[1]
+
+
+def test_the_prose_quotes_only_figures_from_the_tables():
+    readme = section((ROOT / "README.md").read_text(encoding="utf-8"), "Results")
+    prose = TABLE.sub("", PAGE).replace(section(PAGE, "Not run"), "")  # the paper's own figures
+    prose = re.sub(r"```.*?```|`.*?`", "", prose + readme, flags=re.DOTALL)
+    in_tables = set(FIGURE.findall("".join(TABLE.findall(PAGE))))
+    assert FIGURE.findall(readme)
+    assert set(FIGURE.findall(prose)) <= in_tables
+
+
+@pytest.mark.parametrize("study", sorted(p.name for p in RESULTS.iterdir() if p.is_dir()))
+def test_the_runs_are_those_of_a_shipped_study(study):
+    table = runs(study)
+    assert set(table.arm) == {cell.arm for cell in create_plan(study).cells}
+    assert set(table.status) <= {"finished", "diverged"}
+
+
+@pytest.mark.parametrize("name", SEARCHED)
+def test_a_tuned_experiment_is_its_searchs_winner_and_nothing_more(name):
+    searched, scored = runs(f"search_{name}"), runs(f"tuned_{name}")
+    assert searched.test_accuracy.isna().all()
+    assert not set(searched.seed) & set(scored.seed)
+    grid = list(create_plan(f"search_{name}").cells[-1].grid)
+    winner = dict(zip(grid, searched.groupby(grid).val_accuracy.mean().idxmax(), strict=True))
+    expected = resolved(f"--config={name}", *as_flags({k: str(v) for k, v in winner.items()}))
+    assert differences(expected, resolved(f"--config={name}_tuned")) == {}
+
+
+def test_the_ranking_has_every_method():
+    assert sorted(set(runs("registry_fashion_mnist_small").arm)) == list_pools()
