@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
 PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 TABLE = re.compile(r"<!-- [\w ]+ -->\n.*?<!-- end -->", re.DOTALL)
-FIGURE = re.compile(r"[+\N{MINUS SIGN}]?\d+\.\d{2,}")
+FIGURE = re.compile(r"[+\N{MINUS SIGN}]?\d+\.\d{2,}\b(?!\.\d)")  # not a version
 SEARCHED = [name.removesuffix("_tuned") for name in shipped_names() if name.endswith("_tuned")]
 
 
