@@ -48,11 +48,11 @@ class Runs:
     def seeds(self) -> dict[str, str]:
         return {arm: str(len(runs)) for arm, runs in self.arms.items()}
 
-    def against(self, baseline: str, column: str) -> dict[str, Comparison]:
+    def against_baseline(self, column: str) -> dict[str, Comparison]:
         pairs = {
-            arm: (self.scores(arm, column), self.scores(baseline, column))
+            arm: (self.scores(arm, column), self.scores(BASELINE, column))
             for arm in self.arms
-            if arm != baseline
+            if arm != BASELINE
         }
         return compare(pairs, higher_is_better=not column.endswith("loss"))
 
@@ -77,15 +77,15 @@ def differences(tests: Mapping[str, Comparison], unit: Unit) -> dict[str, str]:
 def against_max(runs: Runs) -> Columns:
     return {
         "accuracy, %": runs.spreads("test_accuracy", PERCENT),
-        "minus max": differences(runs.against(BASELINE, "test_accuracy"), PERCENT),
+        "minus max": differences(runs.against_baseline("test_accuracy"), PERCENT),
         "loss": runs.spreads("test_loss", LOSS),
-        "loss minus max": differences(runs.against(BASELINE, "test_loss"), LOSS),
+        "loss minus max": differences(runs.against_baseline("test_loss"), LOSS),
     }
 
 
 def scores(study: str) -> Columns:
     runs = Runs(study)
-    steadiness = differences(runs.against(BASELINE, "shift1_consistency"), PERCENT)
+    steadiness = differences(runs.against_baseline("shift1_consistency"), PERCENT)
     return {"seeds": runs.seeds()} | against_max(runs) | {"steadiness minus max": steadiness}
 
 
@@ -181,7 +181,7 @@ def draw_overview() -> None:
     figure, all_axes = panels(2, 3.2, sharey=True)
     for axes, (column, scale, label) in zip(all_axes, measures, strict=True):
         for row, (_, study, arm) in enumerate(rows):
-            test = Runs(study).against(BASELINE, column)[arm]
+            test = Runs(study).against_baseline(column)[arm]
             colour = "#D55E00" if arm == "awp_tuned" else "#0072B2"
             seed_dots(axes, row, scale * np.array(test.differences), colour)
             margin = scale * (test.high - test.diff)

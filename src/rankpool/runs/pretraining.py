@@ -30,12 +30,13 @@ def pretraining_identity(experiment: Experiment) -> str | None:
 
     It is None where that cannot be known, as a user's task or callback may act on the pooling.
     """
+    if not experiment.finetune.start_epoch:
+        return None
     settings, model = flatten(experiment.settings()), experiment.model
     layers = awp_layers(model)
     _, pooling = parameter_groups(model)
     if (
-        not experiment.finetune.start_epoch
-        or settings["model.pool"] not in ("max", "awp")
+        settings["model.pool"] not in ("max", "awp")
         or set(pooling["params"]) - {layer.logits for layer in layers}
         or type(model) not in (Classifier, MatchingNetwork)
         or settings["trainer.callbacks"]
