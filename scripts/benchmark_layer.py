@@ -24,7 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import rankpool
 from rankpool import functional
-from rankpool.ops import make_window, networks
+from rankpool.ops import make_window, sorting
 from rankpool.ops.geometry import dense, unfold, whole_map
 
 
@@ -253,7 +253,7 @@ def count_operations(model, images):
 
 def count_comparisons(cells):
     pairs = []
-    networks.sort(range(cells), lambda *pair: pairs.append(pair) or pair)
+    sorting.sort(range(cells), lambda *pair: pairs.append(pair) or pair)
     return len(pairs)
 
 

@@ -10,7 +10,8 @@ import torch
 from timing import describe_machine, time_interleaved
 from torch import Tensor, nn
 
-from rankpool.pooling import create_pool, is_global, list_pools, load_plugins
+from rankpool.plugins import load_plugins
+from rankpool.pooling import create_pool, is_global, list_pools
 
 LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 

@@ -6,37 +6,34 @@ Each seed starts both sides from the same weights, and compares their last valid
 """
 
 import argparse
-import csv
+import logging
 import tempfile
-from pathlib import Path
 from statistics import mean, stdev
+from typing import Any
 
 import torch
-from scipy import stats
 from stock_template import train
 
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.fit import fit
-from rankpool.runs.quiet import quiet
+import rankpool
+from rankpool.config.resolve import resolve
+from rankpool.config.settings import read_flags
+from rankpool.runs.fit import Training
+from rankpool.studies.statistics import compare
 
 
-def stock_accuracy(flags: list[str]) -> float:
-    with quiet():
-        experiment = Experiment(flags)
-        experiment.prepare()
-        train(experiment, workers=0)
-    network, batches = experiment.model.network.eval(), experiment.datamodule.loader("val")
+def stock_accuracy(config: Any, settings: dict[str, Any]) -> float:
+    train(run := Training(resolve(config, settings)), workers=0)
+    network, batches = run.task.network.eval(), run.data.loader("val")
     with torch.no_grad():
-        hits = torch.cat([network(batch.images).argmax(1) == batch.labels for batch in batches])
+        hits = torch.cat([network(images).argmax(1) == labels for images, labels in batches])
     return hits.double().mean().item()
 
 
-def fast_accuracy(flags: list[str]) -> float:
-    silent = ["--trainer.logger=false", "--trainer.enable_progress_bar=false"]
+def fast_accuracy(config: Any, settings: dict[str, Any]) -> float:
+    silent = {"logger": False, "enable_progress_bar": False, "limit_test_batches": 0}
     with tempfile.TemporaryDirectory() as folder:
-        fit([*flags, *silent, "--trainer.limit_test_batches=0", f"--run_dir={folder}"])
-        *_, last = csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines())
-    return float(last["val/acc"])
+        run = rankpool.fit(config, settings | {"trainer": silent}, run_dir=folder)
+        return run.metrics["val/acc"].iloc[-1]
 
 
 def main() -> None:
@@ -45,12 +42,17 @@ def main() -> None:
     known, flags = parser.parse_known_args()
     # The stock template has neither a second phase nor a schedule.
     flags += ["--model.pool=max", "--finetune.start_epoch=null", "--lr_scheduler=null"]
-    runs = [[*flags, f"--seed_everything={seed}"] for seed in range(known.seeds)]
-    stock, fast = ([100 * side(run) for run in runs] for side in (stock_accuracy, fast_accuracy))
+    settings, _ = read_flags(flags)
+    config, seeds = settings.pop("config", None), range(known.seeds)
+    logging.disable(logging.INFO)
+    stock, fast = (
+        {seed: 100 * side(config, settings | {"seed_everything": seed}) for seed in seeds}
+        for side in (stock_accuracy, fast_accuracy)
+    )
     for name, scores in {"stock": stock, "rankpool fit": fast}.items():
-        print(f"{name}: {mean(scores):.2f} ± {stdev(scores):.2f}%")
-    low, high = stats.ttest_rel(fast, stock).confidence_interval()
-    print(f"difference: {mean(fast) - mean(stock):+.2f} points, 95% [{low:+.2f}, {high:+.2f}]")
+        print(f"{name}: {mean(scores.values()):.2f} ± {stdev(scores.values()):.2f}%")
+    test = compare({"fast": (fast, stock)})["fast"]
+    print(f"difference: {test.diff:+.2f} points, 95% [{test.low:+.2f}, {test.high:+.2f}]")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ and the same optimizer, precision and batch size. Prints the seconds of each tra
 import argparse
 import itertools
 import json
+import logging
 import pkgutil
 import time
 from collections.abc import Iterator
@@ -21,10 +22,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchmetrics.classification import MulticlassAccuracy
 from torchvision import transforms
 
+from rankpool.config.resolve import resolve
+from rankpool.config.settings import read_flags
 from rankpool.data import FewShotData, ImageData
 from rankpool.data.learn2learn import import_learn2learn
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.quiet import quiet
+from rankpool.runs.fit import Training
 
 
 class Images(Dataset):
@@ -75,12 +77,12 @@ class Episodes(IterableDataset):
 
 
 class Stock(LightningModule):
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, run: Training) -> None:
         super().__init__()
-        self.network = experiment.model.network.to(memory_format=torch.contiguous_format)
+        self.network = run.task.network.to(memory_format=torch.contiguous_format)
         self.network.flatten = nn.Flatten()
-        self.optimizer = experiment.model.hparams["optimizer"]
-        self.accuracy = MulticlassAccuracy(len(experiment.datamodule.spec.classes), average="micro")
+        self.optimizer = run.task.hparams["optimizer"]
+        self.accuracy = MulticlassAccuracy(len(run.data.spec.classes), average="micro")
         self.seconds: list[float] = []
 
     def training_step(self, batch: tuple[Tensor, Tensor]) -> Tensor:
@@ -108,8 +110,8 @@ class Stock(LightningModule):
         self.seconds.append(time.perf_counter() - self.started)
 
 
-def train(experiment: Experiment, workers: int) -> list[float]:
-    data = experiment.datamodule
+def train(run: Training, workers: int) -> list[float]:
+    data = run.data
     few_shot = isinstance(data, FewShotData)
     loader = DataLoader(
         Episodes(data) if few_shot else Images(data),
@@ -119,19 +121,19 @@ def train(experiment: Experiment, workers: int) -> list[float]:
         persistent_workers=workers > 0,
         pin_memory=torch.cuda.is_available(),
     )
-    options = experiment.config.trainer
+    options = run.config.trainer
     trainer = Trainer(
         devices=1,
-        precision=experiment.create_trainer(logger=False).precision,
+        precision=run.trainer.precision,
         benchmark=True,
-        max_epochs=options.max_epochs,
-        limit_train_batches=options.limit_train_batches,
+        max_epochs=options["max_epochs"],
+        limit_train_batches=options["limit_train_batches"],
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    model = Stock(experiment)
+    model = Stock(run)
     trainer.fit(model, loader)
     return model.seconds
 
@@ -140,10 +142,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--workers", type=int, nargs="+", default=[0], help="counts to time")
     known, flags = parser.parse_known_args()
-    with quiet():
-        experiment = Experiment([*flags, "--model.pool=max"])
-        experiment.prepare()
-        print(json.dumps({workers: train(experiment, workers) for workers in known.workers}))
+    logging.disable(logging.INFO)
+    settings, _ = read_flags([*flags, "--model.pool=max"])
+    run = Training(resolve(settings.pop("config", None), settings))
+    print(json.dumps({workers: train(run, workers) for workers in known.workers}))
 
 
 if __name__ == "__main__":

@@ -8,19 +8,21 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
 from matplotlib import style
 
-from rankpool.studies.report.drawing import GUIDE, STYLE, name_rows, panels, seed_dots
+from rankpool.plotting import STYLE, panels
+from rankpool.studies.analysis import against_baseline, against_pretrained
+from rankpool.studies.report.drawing import forest
 from rankpool.studies.report.markup import as_markdown
 from rankpool.studies.report.numbers import LOSS, PERCENT, SECONDS, Unit
 from rankpool.studies.report.tables import Table
-from rankpool.studies.statistics import Comparison, compare
+from rankpool.studies.statistics import Comparison
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 PAGE = RESULTS.with_suffix(".md")
 BASELINE = "max"
+LOOKS = [{"fmt": "o", "color": colour} for colour in ("#0072B2", "#D55E00")]  # untuned, tuned
 
 # What Zhao and He report: test accuracy, and the fine-tune's change in accuracy and loss.
 PAPER_FASHION_MNIST = {"max": 0.9175, "avg": 0.9209, "strided": 0.9161, "awp": 0.9230}
@@ -35,12 +37,9 @@ class Runs:
     """The finished runs of a study, at each arm's chosen grid values."""
 
     def __init__(self, study: str) -> None:
-        every = pd.read_csv(RESULTS / study / "runs.csv")
+        self.table = every = pd.read_csv(RESULTS / study / "runs.csv")
         self.finished = every[every.status == "finished"]
         self.arms = dict(list(self.finished[self.finished.chosen].groupby("arm", sort=False)))
-
-    def scores(self, arm: str, column: str) -> dict[int, float]:
-        return self.arms[arm].set_index("seed")[column].to_dict()
 
     def spreads(self, column: str, unit: Unit) -> dict[str, str]:
         return {arm: unit.spread(list(runs[column])) for arm, runs in self.arms.items()}
@@ -49,19 +48,10 @@ class Runs:
         return {arm: str(len(runs)) for arm, runs in self.arms.items()}
 
     def against_baseline(self, column: str) -> dict[str, Comparison]:
-        pairs = {
-            arm: (self.scores(arm, column), self.scores(BASELINE, column))
-            for arm in self.arms
-            if arm != BASELINE
-        }
-        return compare(pairs, higher_is_better=not column.endswith("loss"))
+        return against_baseline(self.table, column, BASELINE)
 
     def gains(self, column: str) -> dict[str, Comparison]:
-        pairs = {
-            arm: (self.scores(arm, column), self.scores(arm, f"pretrained_{column}"))
-            for arm in self.arms
-        }
-        return compare(pairs, higher_is_better=not column.endswith("loss"))
+        return against_pretrained(self.table, column)
 
 
 def differences(tests: Mapping[str, Comparison], unit: Unit) -> dict[str, str]:
@@ -180,15 +170,12 @@ def draw_overview() -> None:
     ]
     figure, all_axes = panels(2, 3.2, sharey=True)
     for axes, (column, scale, label) in zip(all_axes, measures, strict=True):
-        for row, (_, study, arm) in enumerate(rows):
-            test = Runs(study).against_baseline(column)[arm]
-            colour = "#D55E00" if arm == "awp_tuned" else "#0072B2"
-            seed_dots(axes, row, scale * np.array(test.differences), colour)
-            margin = scale * (test.high - test.diff)
-            axes.errorbar(scale * test.diff, row, xerr=margin, fmt="o", capsize=2.5, color=colour)
-        axes.axvline(0, **GUIDE)
+        tests = [
+            (title, Runs(study).against_baseline(column)[arm], LOOKS[arm == "awp_tuned"])
+            for title, study, arm in rows
+        ]
+        forest(axes, tests, scale)
         axes.set_xlabel(label)
-        name_rows(axes, [label for label, *_ in rows])
     figure.suptitle("AWP minus max pooling on test data: seeds, and their mean's 95% interval")
     figure.savefig(RESULTS / "overview.png", dpi=150)
 

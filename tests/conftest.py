@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -31,3 +32,15 @@ def data_root(tmp_path_factory):
     from tests.miniatures import write_all
 
     return write_all(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture
+def scratch_registry(monkeypatch):
+    """Lets a test register names and import plugins, and forgets them afterwards."""
+    from rankpool.pooling import registry
+
+    monkeypatch.setattr(registry, "_methods", dict(registry._methods))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in [name for name in sys.modules if "plugin_under_test" in name]:
+        del sys.modules[name]

@@ -10,6 +10,9 @@ import pytest
 import torch
 
 from rankpool.cli import main
+from rankpool.config.resolve import resolve
+from rankpool.config.settings import read_flags
+from rankpool.tasks.checkpoints import read_checkpoint
 
 # A digits run of a fraction of a second: two epochs of pretraining, then two of fine-tuning.
 QUICK = [
@@ -27,6 +30,11 @@ def fit(folder, *flags, wandb=False):
     return read_result(folder)
 
 
+def resolved(*flags):
+    settings, _ = read_flags([str(flag) for flag in flags])
+    return resolve(settings.pop("config", None), settings)
+
+
 def read_result(folder):
     return json.loads((folder / "result.json").read_text())
 
@@ -37,7 +45,7 @@ def read_rows(path):
 
 
 def weights(folder, name="last"):
-    return torch.load(folder / "checkpoints" / f"{name}.ckpt", weights_only=True)["state_dict"]
+    return read_checkpoint(folder, name)["state_dict"]
 
 
 def assert_same_weights(actual, expected):

@@ -1,12 +1,15 @@
-"""Callbacks that tests put into a run's config."""
+"""Classes that tests put into a run's config."""
 
 import os
 import signal
 from pathlib import Path
 
+import numpy as np
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from lightning.pytorch.strategies import DDPStrategy
+from sklearn.datasets import load_digits
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 STOP = "--trainer.callbacks+=tests.probes.Stop"
 WATCH = "--trainer.callbacks+=tests.probes.Watch"
@@ -56,3 +59,34 @@ class SharedCard(DDPStrategy):
         super().__init__(
             parallel_devices=[torch.device("cuda", 0)] * 2, process_group_backend="gloo"
         )
+
+
+class KeepsNumPy(Callback):
+    def state_dict(self):
+        return {"mean": np.float32(0.5), "counts": np.arange(3)}
+
+    def load_state_dict(self, state):
+        assert state["counts"].sum() == 3
+
+
+class PlainDigits(LightningDataModule):
+    """A DataModule as any tutorial has it."""
+
+    def __init__(self, batch_size=64):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def setup(self, stage):
+        digits = load_digits()
+        images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
+        both, fixed = TensorDataset(images, torch.tensor(digits.target)), torch.Generator()
+        self.parts = random_split(both, [1297, 200, 300], fixed.manual_seed(0))
+
+    def train_dataloader(self):
+        return DataLoader(self.parts[0], self.batch_size, shuffle=True)
+
+    def val_dataloader(self):
+        return DataLoader(self.parts[1], self.batch_size)
+
+    def test_dataloader(self):
+        return DataLoader(self.parts[2], self.batch_size)

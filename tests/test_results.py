@@ -7,13 +7,12 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from rankpool.config.files import shipped_names
+from rankpool.config.settings import as_flags
 from rankpool.pooling import list_pools
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.settings import flatten
-from rankpool.runs.shipped import shipped_names
 from rankpool.studies.folder import differences
-from rankpool.studies.plan import as_flags
 from rankpool.studies.study_file import create_plan
+from tests.helpers import resolved
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "docs/results"
@@ -25,10 +24,6 @@ SEARCHED = [name.removesuffix("_tuned") for name in shipped_names() if name.ends
 
 def runs(study):
     return pd.read_csv(RESULTS / study / "runs.csv")
-
-
-def resolved(*arguments):
-    return flatten(Experiment(arguments).settings())
 
 
 def test_the_tables_are_those_of_the_committed_runs():
@@ -65,7 +60,7 @@ def test_a_tuned_experiment_is_its_searchs_winner_and_nothing_more(name):
     grid = list(create_plan(f"search_{name}").cells[-1].grid)
     winner = dict(zip(grid, searched.groupby(grid).val_accuracy.mean().idxmax(), strict=True))
     expected = resolved(f"--config={name}", *as_flags({k: str(v) for k, v in winner.items()}))
-    assert differences(expected, resolved(f"--config={name}_tuned")) == {}
+    assert differences(expected.flat, resolved(f"--config={name}_tuned").flat) == {}
 
 
 def test_the_ranking_has_every_method():

@@ -1,18 +1,8 @@
 # rankpool fit --config fashion_mnist_small_tuned
-# fashion_mnist_small, with the AWP settings that won search_fashion_mnist_small on validation data.
+# The AWP settings that won search_fashion_mnist_small on validation data.
+extends: fashion_mnist_small
 model:
-  network: convnet
-  network_options:
-    widths: [16, 32]
-    kernel_size: 3
-    hidden: [128]
-    dropout: 0.4
   pool_options:
     init: avg
     sharing: channel
   pool_lr: 1e-1
-data: FashionMNIST
-optimizer:
-  lr: 1e-3
-trainer:
-  max_epochs: 20

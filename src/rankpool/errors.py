@@ -1,4 +1,12 @@
-"""The errors that the command line reports as one message, without a traceback."""
+"""Telling a mistake in the settings, which gets a sentence, from one in code, which a traceback."""
+
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
 
 
 class InputError(ValueError):
@@ -9,18 +17,31 @@ class DivergedError(RuntimeError):
     """Training reached a loss that is not finite."""
 
 
-def require_at_least(minimum: float, **settings: float | None) -> None:
-    """Refuse, by name, a setting that is below `minimum`. None stands for not set."""
-    for name, value in settings.items():
-        if value is not None and not value >= minimum:
-            raise InputError(f"{name} must be at least {minimum}, not {value}")
+def passed_through(error: BaseException, skip: int = 0) -> set[str]:
+    """Whose code an error came through: "library", "rankpool" or "user"."""
+
+    def owner(file: str) -> str:
+        if file.startswith(_PACKAGE):
+            return "rankpool"
+        is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+        return "library" if is_standard or "-packages" in file else "user"
+
+    return {owner(frame.filename) for frame in traceback.extract_tb(error.__traceback__)[skip:]}
 
 
-def require_fraction(name: str, value: float) -> None:
-    if not 0 < value < 1:
-        raise InputError(f"{name} must lie between 0 and 1, not {value}")
+@contextmanager
+def blaming_settings(what: str, *innocent: str) -> Iterator[None]:
+    """Make a sentence of an error in the call inside, if only libraries ran on the way to it.
 
-
-def require_readable_format(file: object, version: int, newest: int) -> None:
-    if version > newest:
-        raise InputError(f"{file} has format {version}; this rankpool reads up to {newest}")
+    Args:
+        innocent: Others whose code may have run.
+    """
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        if passed_through(error, skip=2) - {"library", *innocent}:  # from below the call
+            raise
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise InputError(f"{what}: {reason}") from error

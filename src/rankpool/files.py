@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -28,9 +28,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
     with replacing(path) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
 
 
 def write_json(path: Path, value: object) -> None:
@@ -51,7 +55,7 @@ def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
     write_text(path, text.getvalue())
 
 
-def write_records(path: Path, records: list[Mapping[str, Any]] | list[dict[str, Any]]) -> None:
-    """Write one CSV row per record; a record that lacks a column leaves it empty."""
-    columns = list(dict.fromkeys(key for record in records for key in record))
-    write_table(path, [columns, *([record.get(key) for key in columns] for record in records)])
+def write_frame(path: Path, frame: Any) -> None:
+    """Write a DataFrame, with an empty cell for each value that it lacks."""
+    cells = frame.astype(object).where(frame.notna(), None)
+    write_table(path, [frame.columns, *cells.itertuples(index=False)])

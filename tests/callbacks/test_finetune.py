@@ -94,3 +94,18 @@ def test_frozen_weights_can_come_from_another_run(runs, tmp_path):
     flags = [f"--finetune.pool_weights_from={runs / 'awp'}", "--model.pool_options.frozen=true"]
     result = fit(tmp_path, *QUICK, *flags, "--finetune.start_epoch=null")
     assert result["rank_weights"] == read_result(runs / "awp")["rank_weights"]
+
+
+@pytest.mark.parametrize(("source", "pool"), [("awp", "awp"), ("awp", "max"), ("avg", "awp")])
+def test_the_pretrained_score_is_the_sources_own(source, pool, tmp_path):
+    first = fit(tmp_path / "a", *QUICK, f"--model.pool={source}", "--finetune.start_epoch=null")
+    flags = [f"--finetune.weights_from={tmp_path / 'a'}", "--finetune.start_epoch=0"]
+    second = fit(tmp_path / "b", *QUICK, *flags, f"--model.pool={pool}")
+    assert second["pretrained"]["test"] == first["test"]
+
+
+def test_a_chosen_gaussian_start_of_the_global_pool_is_kept(tmp_path):
+    flags = ["--model.global_pool=global_awp", "--model.global_pool_options.init=gaussian"]
+    fit(tmp_path, *QUICK, *flags)
+    rows = [row for row in read_rows(tmp_path / "rank_weights.csv") if row["epoch"] == "-1"]
+    assert len({row["value"] for row in rows if row["layer"] == "pool2"}) == 16

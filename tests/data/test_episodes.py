@@ -13,7 +13,7 @@ from rankpool.data import Omniglot, TasksetData
 from rankpool.data.episodes import EpisodeSampler, EpisodeShape
 from rankpool.data.learn2learn import TasksetSampler, import_learn2learn
 from rankpool.errors import InputError
-from rankpool.runs.quiet import quiet
+from rankpool.runs.process import run_conditions
 from rankpool.tasks import MatchingNetwork
 
 SAMPLERS = [EpisodeSampler, TasksetSampler]
@@ -115,7 +115,7 @@ def test_users_tasksets_train_a_matching_network():
     sizes = {"train_batches": 15, "val_episodes": 6, "test_episodes": 10, "batch_size": 4}
     data = TasksetData(own_tasksets(5, 3), n_way=5, n_shot=2, n_query=5, **sizes)
     model = MatchingNetwork(network_options={"width": 16, "blocks": 2})
-    with quiet():
+    with run_conditions():
         trainer = Trainer(max_epochs=1, accelerator="cpu", logger=False, enable_checkpointing=False)
         trainer.fit(model, datamodule=data)
         trainer.test(model, datamodule=data, verbose=False)

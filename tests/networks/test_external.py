@@ -1,4 +1,5 @@
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -111,9 +112,7 @@ def test_a_transformer_takes_the_size_of_the_images():
 
 @pytest.mark.parametrize("name", ["timm/resnet10t", "torchvision/squeezenet1_1"])
 def test_restoring_reads_no_weights(name, monkeypatch):
-    def refuse(*args, **kwargs):
-        raise OSError("no network")
-
+    refuse = Mock(side_effect=OSError("no network"))
     monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", refuse)
     if name.startswith("timm"):
         monkeypatch.setattr(pytest.importorskip("timm.models._builder"), "load_pretrained", refuse)
@@ -150,10 +149,10 @@ def test_a_pretrained_model_keeps_its_weights_and_is_restored_as_it_was(monkeypa
         ("torchvision/resnet_18", {}, "Did you mean torchvision/resnet18"),
         ("torchvision/resnet18.IMAGENET", {}, "Choose from: IMAGENET1K_V1"),
         ("torchvision/squeezenet1_1", {"pretrained": "no"}, "true or false"),
-        ("torchvision/squeezenet1_1", {"pretrain": True}, "Did you mean 'pretrained'"),
+        ("torchvision/squeezenet1_1", {"pretrain": True}, "Did you mean pretrained"),
         ("torchvision/squeezenet1_1", {"side": 4}, "does not run on 4x4 images"),
-        ("own_nets.net", {}, "Did you mean 'Net'"),
-        ("own_nets.Net", {"widht": 3}, "Did you mean 'width'"),
+        ("own_nets.net", {}, "Did you mean Net"),
+        ("own_nets.Net", {"widht": 3}, "Did you mean width"),
         ("own_nets.fixed", {"outputs": 7}, "5 outputs for 7 classes"),
         ("no_such_module.Net", {}, "neither installed nor in"),
         ("convnet", {"batch_norm": "nope"}, "batch_norm must be true or false"),

@@ -4,6 +4,7 @@ from torch import nn
 
 from rankpool import list_pools
 from rankpool.networks import Blueprint, PoolFactory, create_network
+from rankpool.networks.registry import use_channels_last
 from rankpool.pooling import named_pools
 
 NARROW = {
@@ -71,3 +72,13 @@ def test_weights_are_per_layer_network_or_channel(sharing, extra):
     assert count(network) == 62_006 + extra
     first, second = (pool.logits for pool in named_pools(network).values())
     assert torch.equal(first, second) == (sharing == "network")
+
+
+@pytest.mark.parametrize(("width", "channels_last"), [(2, False), (8, True)])
+def test_narrow_strided_shortcuts_keep_out_of_channels_last(width, channels_last):
+    """oneDNN's backward pass for them writes out of bounds on some CPUs."""
+    use_channels_last(network := build("resnet18", "strided", width=width), None)
+    network.stage2.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    seen = []
+    network(torch.randn(2, 3, 32, 32).to(memory_format=torch.channels_last)).sum().backward()
+    assert seen[0].is_contiguous() != channels_last

@@ -45,12 +45,12 @@ def test_starts():
 @pytest.mark.parametrize(
     ("init", "message"),
     [
-        ("maxx", "Did you mean 'max'"),
+        ("maxx", "Did you mean max"),
         ([0.5, 0.5], r"shape \(2,\)"),
         ([1, 0, 0, -1], "sum to 1"),
         ([4, 3, 2, 1], "sum to 1"),
         ([math.nan, 0, 0, 0], "sum to 1"),
-        (None, "a name or a list"),
+        ({}, "a name or a list"),
         (["a", "b", "c", "d"], "a name or a list"),
     ],
 )
@@ -83,7 +83,7 @@ def test_pretraining_is_max_pooling_with_a_zero_gradient_for_the_logits():
     grad_x, grad_logits = torch.autograd.grad(actual.sum(), (x, pool.logits))
     assert torch.equal(grad_x, torch.autograd.grad(expected.sum(), x)[0])
     assert not grad_logits.any()
-    assert list(pool.state_dict()) == ["logits"]
+    assert list(pool.state_dict()) == ["logits", "pretraining"]
 
 
 @pytest.mark.parametrize("size", [(1, 1), (7, 7), (5, 12)])

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from rankpool.errors import InputError
 from rankpool.pooling import create_pool, learned_values
-from rankpool.pooling.sampling import _draw_lines
+from rankpool.pooling.methods.sampling import _draw_lines
 
 WINDOW = torch.tensor([[[[1.0, 3.0], [2.0, 1.0]]]], dtype=torch.float64)
 RAMP = torch.arange(16, dtype=torch.float64).view(1, 1, 4, 4)
@@ -277,8 +277,8 @@ def test_an_optimizer_projects_only_its_own_parameters():
         ("exp", {"beta": "high"}, "beta must be a finite number"),
         ("exp", {"frozen": "false"}, "frozen must be true or false"),
         ("exp", {"sharing": "network"}, "Choose from: layer, channel"),
-        ("lp", {"p": 0.5}, "from 1"),
-        ("hybrid", {"p": 50}, "from 0 to 1"),
+        ("lp", {"p": 0.5}, "at least 1"),
+        ("hybrid", {"p": 50}, "at most 1"),
         ("s3pool", {"grid": 3}, "'s3pool' needs a grid"),
         ("fractional", {"ratio": 0}, "above 0"),
         ("subsample", {"padding": 1, "dilation": 2}, "'subsample' cannot do"),

@@ -33,9 +33,9 @@ def test_built_in_names():
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("softpol", {}, "Did you mean 'softpool'. Choose from: adapool, avg, awp"),
-        ("AWP", {}, "Did you mean 'awp'"),
-        ("awp", {"int": "max"}, "Did you mean 'init'. Choose from: init, sharing, frozen"),
+        ("softpol", {}, "Did you mean softpool. Choose from: adapool, avg, awp"),
+        ("AWP", {}, "Did you mean awp"),
+        ("awp", {"int": "max"}, "Did you mean init. Choose from: init, sharing, frozen"),
         ("max", {"init": "max"}, "'max'.*There are none"),
         ("max", {"padding": 2}, "at most half"),
         ("dpp", {}, "channels, for the pooling method 'dpp', must be a positive integer"),
@@ -57,7 +57,7 @@ def test_a_class_gets_the_arguments_it_declares_and_other_windows_are_refused():
     assert create_pool("simple", 8, 3, stride=(3, 3), gain=2).arguments == (3, 2)
     with pytest.raises(InputError, match="'simple' cannot do stride=2"):
         create_pool("simple", 8, 3, stride=2, gain=2)
-    with pytest.raises(InputError, match="needs the option 'gain'"):
+    with pytest.raises(InputError, match=r"option 'gain' .* must be set"):
         create_pool("simple", 8)
 
 

@@ -248,7 +248,7 @@ class Functional(nn.Module):
         (nn.Sequential(AWPool2d(2)), {}, "registered methods already: 0"),
         (small_model(), {"only": "features"}, "'features' names none of: 1, 2.2, 3"),
         (small_model(), {"only": lambda name, module: False}, "chooses none"),
-        (small_model(), {"int": "max"}, "Did you mean 'init'"),
+        (small_model(), {"int": "max"}, "Did you mean init"),
     ],
 )
 def test_having_nothing_to_swap_is_explained(model, arguments, message):

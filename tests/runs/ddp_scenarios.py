@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 
-from rankpool.runs.fit import fit
-from rankpool.runs.sync_norm import CPUSyncBatchNorm
+from rankpool.commands.fit import fit
+from rankpool.runs.trainer.sync_norm import CPUSyncBatchNorm
 from tests.helpers import QUICK
 from tests.miniatures import OMNIGLOT_FLAGS
 from tests.probes import STOP, WATCH, Crash

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from rankpool.run_folder import RunFolder
 from rankpool.runs.evaluate import Evaluation
-from rankpool.runs.folder import RunFolder
 from tests.helpers import (
     QUICK,
     assert_same_run,
@@ -58,7 +58,7 @@ def test_ranks_see_different_data_and_hold_identical_weights(runs, name):
 def test_every_evaluation_sample_counts_once(runs, name, count):
     shared = read_result(runs / name / "run")["test"]
     alone = Evaluation(
-        RunFolder(runs / name / "run"), None, "test", ["--trainer.accelerator=cpu"]
+        RunFolder(runs / name / "run"), "test", None, {"trainer.accelerator": "cpu"}
     ).scores
     assert shared["count"] == count
     for key, value in shared.items():

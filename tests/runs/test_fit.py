@@ -9,9 +9,8 @@ from filelock import FileLock
 
 from rankpool import list_pools
 from rankpool.cli import main
-from rankpool.runs.experiment import Experiment
+from rankpool.config.files import shipped_names
 from rankpool.runs.provenance import rank_position
-from rankpool.runs.shipped import shipped_names
 from rankpool.tasks import Classifier
 from tests.helpers import (
     QUICK,
@@ -21,6 +20,7 @@ from tests.helpers import (
     read_result,
     read_rows,
     refusal,
+    resolved,
     run_python,
     wandb_records,
     weights,
@@ -174,14 +174,16 @@ def test_later_test_logs_its_class_scores_to_wandb(quick_run, tmp_path):
     assert len(read_rows(place / "class_accuracy.csv")) == 10
 
 
-def test_another_poolings_checkpoint_is_scored_only_on_request(tmp_path, capsys):
+def test_another_poolings_checkpoint_is_scored_as_it_was_trained(tmp_path, capsys):
     results = {
         pool: fit(tmp_path / pool, *QUICK, f"--model.pool={pool}") for pool in ("max", "avg")
     }
     command = ["test", f"--run={tmp_path / 'max'}", f"--ckpt_path={tmp_path / 'avg'}"]
-    assert "trained with pool=avg, and the config has max" in refusal(capsys, *command)
-    main([*command, "--model.pool=avg", "--trainer.accelerator=cpu"])
-    assert f"loss {results['avg']['test']['loss']:.4f}" in capsys.readouterr().out
+    own_score = f"loss {results['avg']['test']['loss']:.4f}"
+    for flags, is_own in [([], True), (["--model.pool=max"], False)]:
+        capsys.readouterr()
+        main([*command, *flags, "--trainer.accelerator=cpu"])
+        assert (own_score in capsys.readouterr().out) == is_own
 
 
 def test_class_tables_add_up_to_the_accuracy(quick_run):
@@ -210,21 +212,19 @@ def test_flags_win_over_a_checkpoints_settings(quick_run, tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--trainer.fast_dev_run=true"],
         ["--trainer.precision=bf16-true"],
         ["--trainer.precision=bf16-mixed", "--trainer.gradient_clip_val=1"],
         ["--trainer.precision=64-true", "--trainer.accumulate_grad_batches=2"],
-        ["--trainer.num_sanity_val_steps=1", "--trainer.val_check_interval=2"],
-        ["--trainer.max_steps=8", "--trainer.callbacks+=TQDMProgressBar"],
-        ["--model.pool_options.sharing=channel", "--optimizer=SGD"],
+        ["--trainer.num_sanity_val_steps=1", "--trainer.val_check_interval=10"],
+        ["--trainer.max_steps=70", "--trainer.callbacks+=TQDMProgressBar"],
+        ["--model.pool_options.sharing=channel", "--optimizer=SGD", "--optimizer.momentum=0.9"],
         ["--model.pool_options.sharing=network"],
     ],
     ids=lambda flags: flags[0],
 )
-def test_other_settings_train(flags, tmp_path):
-    test = fit(tmp_path, *QUICK, *flags)["test"]
-    assert test["loss"] < 2.4
-    assert test["count"] == (64 if "fast_dev_run" in flags[0] else 359)
+def test_other_settings_learn(flags, tmp_path):
+    whole = ["--trainer.limit_train_batches=null", "--optimizer.lr=0.03", "--finetune.lr=0.03"]
+    assert fit(tmp_path, *QUICK, *whole, "--data.noise=0", *flags)["test"]["accuracy"] > 0.7
 
 
 def test_overfitting_repeats_its_batches(tmp_path, monkeypatch):
@@ -244,9 +244,7 @@ def test_print_config_shows_the_resolved_settings(capsys):
 
 
 def test_a_schedule_can_be_switched_off():
-    experiment = Experiment(["--config=omniglot", "--lr_scheduler=null"])
-    experiment.assemble()
-    assert experiment.model.hparams["lr_scheduler"] is None
+    assert resolved("--config=omniglot", "--lr_scheduler=null").lr_scheduler is None
 
 
 def test_help_imports_no_framework():

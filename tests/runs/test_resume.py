@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -57,6 +58,11 @@ def test_resumed_run_equals_an_unbroken_one(epoch, unbroken, tmp_path, monkeypat
         ["--trainer.max_steps=12"],
         ["--trainer.accumulate_grad_batches=2", "--model.scheduler_interval=step"],
         ["--trainer.check_val_every_n_epoch=2"],
+        ["--trainer.val_check_interval=2"],
+        ["--data=tests.probes.PlainDigits"],
+        ["--trainer.callbacks+=EMAWeightAveraging", "--trainer.callbacks.decay=0.5"],
+        ["--trainer.callbacks+=LearningRateFinder", "--trainer.callbacks.num_training_steps=25"],
+        ["--trainer.callbacks+=tests.probes.KeepsNumPy"],
         [
             *("--lr_scheduler=lightning.pytorch.cli.ReduceLROnPlateau", "--finetune.lr=null"),
             *("--lr_scheduler.monitor=val/acc", "--lr_scheduler.patience=0"),
@@ -66,8 +72,10 @@ def test_resumed_run_equals_an_unbroken_one(epoch, unbroken, tmp_path, monkeypat
     ids=lambda flags: flags[0],
 )
 def test_resuming_is_exact_under_other_settings(extra, tmp_path, monkeypatch):
-    fit(tmp_path / "unbroken", *FLAGS, *extra)
-    crash(tmp_path / "run", [*FLAGS, *extra], 2, monkeypatch)
+    unfit = "--data." if "--data=" in extra[0] else "gamma" if "Plateau" in extra[0] else None
+    flags = [*(flag for flag in FLAGS if not unfit or unfit not in flag), *extra]
+    fit(tmp_path / "unbroken", *flags)
+    crash(tmp_path / "run", flags, 2, monkeypatch)
     main(["fit", f"--resume={tmp_path / 'run'}"])
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
@@ -106,15 +114,9 @@ def test_signal_loses_nothing(name, status, unbroken, tmp_path):
 def test_full_disk_keeps_the_last_good_checkpoint(unbroken, tmp_path, monkeypatch, capsys):
     crash(tmp_path, FLAGS, 3, monkeypatch)
     before = weights(tmp_path)
-    sync = os.fsync
-
-    def fail_for_checkpoints(descriptor):
-        if any(tmp_path.glob("checkpoints/.last*")):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        sync(descriptor)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", fail_for_checkpoints)
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with monkeypatch.context() as patch:  # there is room for the config alone
+        patch.setattr(os, "fsync", Mock(side_effect=[None, full, full]))
         assert "No space left" in refusal(capsys, "fit", f"--resume={tmp_path}")
     assert_same_weights(weights(tmp_path), before)
     main(["fit", f"--resume={tmp_path}"])

@@ -32,18 +32,18 @@ def test_an_arm_wins_over_flags_and_flags_over_the_file(tmp_path):
           max:
           fast: {optimizer: {init_args: {lr: 1e-2}, class_path: SGD}}
     """
-    plan = plan_of(tmp_path, text, flags=["--optimizer.lr=1"])
-    shared = ["--config=fashion_mnist", "--trainer.max_epochs=9", "--optimizer.lr=1"]
-    assert [plan.arguments(cell) for cell in plan.cells] == [
-        [*shared, "--model.pool=max"],
-        [*shared, "--optimizer.class_path=SGD", "--optimizer.lr=0.01"],
+    plan = plan_of(tmp_path, text, flags={"optimizer.lr": 1})
+    shared = [["fashion_mnist"], {"trainer.max_epochs": 9}, {"optimizer.lr": 1}]
+    assert [plan.layers(cell) for cell in plan.cells] == [
+        [*shared, {"model.pool": "max"}],
+        [*shared, {"optimizer.class_path": "SGD", "optimizer.lr": 0.01}],
     ]
     assert (plan.name, plan.baseline) == ("mine", "max")
 
 
 def test_options_replace_the_files_arms_grid_and_seeds():
-    grid = ["optimizer.lr=1e-3,0.01"]
-    plan = create_plan("paper_fashion_mnist", arms="avg,lp", grids=grid, seeds="2")
+    grid = {"optimizer.lr": [1e-3, 0.01]}
+    plan = create_plan("paper_fashion_mnist", arms="avg,lp", grid=grid, seeds="2")
     assert [(cell.arm, cell.grid["optimizer.lr"], cell.seeds) for cell in plan.cells] == [
         (arm, rate, [0, 1]) for arm in ("avg", "lp") for rate in (0.001, 0.01)
     ]
@@ -54,8 +54,8 @@ def test_an_arm_has_its_own_experiment_and_grid(tmp_path):
     plan = plan_of(
         tmp_path, "arms: {max: , b: {config: tuned.yaml, grid: {model.pool_lr: [1, 2]}}}"
     )
-    assert [plan.arguments(cell) for cell in plan.cells[1:]] == [
-        [f"--config={tmp_path / 'tuned.yaml'}", f"--model.pool_lr={rate}"] for rate in (1, 2)
+    assert [plan.layers(cell) for cell in plan.cells[1:]] == [
+        [[str(tmp_path / "tuned.yaml")], {}, {}, {"model.pool_lr": rate}] for rate in (1, 2)
     ]
 
 
@@ -68,14 +68,14 @@ def test_an_arm_has_its_own_experiment_and_grid(tmp_path):
         ("", {"arms": "max,max"}, "max is given twice"),
         ("", {"arms": ","}, "needs arms"),
         ("grid: {optimizer.lr: 0.1}", {}, "needs a list"),
-        ("", {"grids": ["optimizer.lr=1e-3,0.001"]}, "given twice"),
-        ("", {"grids": ["optimizer.lr"]}, "needs a list"),
+        ("", {"grid": {"optimizer.lr": [1e-3, 0.001]}}, "given twice"),
+        ("", {"grid": {"optimizer.lr": []}}, "needs a list"),
         ("grid: {model.pool: [a, b]}", {}, "a grid varies it"),
-        ("", {"flags": ["--model.pool", "avg"]}, "would have no effect"),
-        ("grid: {optimizer.lr: [1]}", {"flags": ["--optimizer.lr=2"]}, "would have no effect"),
-        ("", {"flags": ["--seed_everything=1"]}, "--seeds"),
+        ("", {"flags": {"model.pool": "avg"}}, "would have no effect"),
+        ("grid: {optimizer.lr: [1]}", {"flags": {"optimizer": {"lr": 2}}}, "would have no effect"),
+        ("", {"flags": {"seed_everything": 1}}, "--seeds"),
         ("arms: {a: {run_dir: x}}", {}, "--out"),
-        ("", {"grids": [f"k{n}=0,1,2,3,4,5,6,7,8,9" for n in range(12)]}, "takes up to"),
+        ("", {"grid": {f"k{n}": range(10) for n in range(12)}}, "takes up to"),
         ("arms: {a: {finetune.weights_from: 'arm:b'}}", {}, "'b', which is not in the study"),
         ("arms: {a: {finetune.weights_from: 'arm:a'}}", {}, "circle: a -> a"),
     ],

@@ -6,12 +6,11 @@ import yaml
 from wandb import wandb_agent
 
 from rankpool.cli import main
+from rankpool.config.files import find_config, shipped_names
 from rankpool.errors import InputError
-from rankpool.runs.fit import check
-from rankpool.runs.settings import flatten
-from rankpool.runs.shipped import find_config, shipped_names
+from rankpool.runs.fit import Training
 from rankpool.studies.sweep import Sweep, sweeps
-from tests.helpers import QUICK, read_result, read_rows, refusal
+from tests.helpers import QUICK, read_result, read_rows, refusal, resolved
 from tests.studies.helpers import IN_PROCESS, write_yaml
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -48,13 +47,13 @@ def test_fit_accepts_the_command_that_wandbs_agent_builds(name, data_root, tmp_p
 
     command = agent._run_processes["abc"].command
     assert command[:5] == ["/usr/bin/env", "python", "-m", "rankpool", "fit"]
-    settings = flatten(check([*command[5:], f"--data.root={data_root}"]).settings())
+    settings = Training(resolved(*command[5:], f"--data.root={data_root}")).config.flat
     assert {key: settings[key] for key in trial} == {k: v["value"] for k, v in trial.items()}
 
 
 def test_the_shipped_sweeps_have_their_sizes():
-    assert Sweep.read("fashion_mnist_lr", []).limit(None) == 4 * 7
-    assert Sweep.read("cifar10_finetune_bayes", []).limit(None) == 24
+    assert Sweep.read("fashion_mnist_lr", {}).limit(None) == 4 * 7
+    assert Sweep.read("cifar10_finetune_bayes", {}).limit(None) == 24
 
 
 def test_a_grid_runs_each_trial_once_with_a_pooling_as_an_arm(tmp_path, capsys):
@@ -116,4 +115,4 @@ def test_a_wrong_value_is_refused_before_a_search_reaches_it(tmp_path, capsys):
 )
 def test_refusals(tmp_path, content, message):
     with pytest.raises(InputError, match=message):
-        Sweep.read(str(sweep_file(tmp_path, **content)), []).limit(None)
+        Sweep.read(str(sweep_file(tmp_path, **content)), {}).limit(None)

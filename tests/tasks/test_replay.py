@@ -6,7 +6,6 @@ from lightning.pytorch import Trainer
 from torch import nn
 
 from rankpool.cli import main
-from rankpool.tasks import Task
 from rankpool.tasks.replay import Replay, obstacle
 from tests.helpers import QUICK, assert_same_run, fit, read_rows, weights
 from tests.miniatures import OMNIGLOT_FLAGS
@@ -68,13 +67,14 @@ def imitate_graphs(monkeypatch):
 
         return Graphed.apply
 
-    def replay_anywhere(task):
+    def refresh(replay, task):
         tasks.append(task)
-        task._replay = Replay(task, task._stop_replaying)
+        real_refresh(replay, task)
 
-    tasks = []
+    tasks, real_refresh = [], Replay.refresh
     monkeypatch.setattr(torch.cuda, "make_graphed_callables", make_graphed_callables)
-    monkeypatch.setattr(Task, "on_train_start", replay_anywhere)
+    monkeypatch.setattr(Replay, "devices", ("cpu",))
+    monkeypatch.setattr(Replay, "refresh", refresh)
     return captures
 
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from lightning.pytorch import Trainer
 from scipy import stats
 
 from rankpool.data import DataSpec
 from rankpool.tasks import Classifier, MatchingNetwork
-from rankpool.tasks.diagnostics import shift
-from rankpool.tasks.scores import EpisodeInterval, Scores
+from rankpool.tasks.scores import Samples, accuracy_and_loss, episode_interval, shift
 from tests.helpers import QUICK, fit, read_rows
 from tests.miniatures import OMNIGLOT_FLAGS
 
@@ -13,19 +13,16 @@ SPEC = DataSpec(16, 16, (0.0,), (1.0,), ("a", "b", "c"))
 
 
 def test_accuracy_is_over_samples_not_classes():
-    scores = Scores(classes=3)
-    scores.update(torch.tensor(2.0), torch.zeros(9).long(), torch.zeros(9).long())
-    scores.update(torch.tensor(3.0), torch.tensor([0]), torch.tensor([1]))
-    assert scores.compute() == {"accuracy": 0.9, "loss": 0.5, "count": 10}
+    samples = Samples()
+    samples.update(losses=torch.ones(9), predicted=torch.zeros(9), labels=torch.zeros(9))
+    samples.update(losses=torch.tensor([6.0]), predicted=torch.zeros(1), labels=torch.ones(1))
+    assert accuracy_and_loss(samples.compute()) == {"accuracy": 0.9, "loss": 1.5, "count": 10}
 
 
 def test_interval_treats_the_episode_as_the_unit():
     hits = torch.rand(200, 5, generator=torch.Generator().manual_seed(0)) < 0.7
-    interval = EpisodeInterval(n_query=5)
-    for part in hits.split(64):
-        interval.update(part)
     expected = stats.norm.ppf(0.975) * stats.sem(hits.double().mean(1).numpy())
-    assert interval.compute() == {"episodes": 200, "accuracy_ci95": pytest.approx(expected)}
+    assert episode_interval(hits) == {"episodes": 200, "accuracy_ci95": pytest.approx(expected)}
 
 
 def test_shift_moves_each_image_its_own_way():
@@ -39,7 +36,8 @@ def test_logits_have_their_own_rate_and_no_decay():
     sgd = {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.5, "weight_decay": 0.1}}
     task = Classifier(optimizer=sgd, pool_lr=0.25)
     task.build(SPEC)
-    network, pool = task.create_optimization(fuse=True).param_groups
+    task.trainer = Trainer(accelerator="cpu", barebones=True)
+    network, pool = task.configure_optimizers()["optimizer"].param_groups
     assert (network["lr"], network["weight_decay"], network["fused"]) == (0.5, 0.1, True)
     assert (pool["lr"], pool["weight_decay"]) == (0.25, 0)
     assert set(pool["params"]) == {task.network.pool1.logits, task.network.pool2.logits}

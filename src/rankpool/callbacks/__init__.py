@@ -2,5 +2,3 @@
 
 from rankpool.callbacks.finetune import PretrainThenFinetune
 from rankpool.callbacks.trajectories import WeightTrajectories
-
-__all__ = ["PretrainThenFinetune", "WeightTrajectories"]

@@ -1,87 +1,107 @@
 """Recording what each pooling layer learns, epoch by epoch."""
 
+from pathlib import Path
 from typing import Any
 
-import wandb
+import pandas as pd
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
+from matplotlib import style
+from matplotlib.figure import Figure
 from torch import nn
 
+from rankpool.errors import InputError
+from rankpool.files import replacing
+from rankpool.plotting import STYLE, shown_ranks, trajectory_figure
 from rankpool.pooling import learned_values, named_pools
-
-# A global layer can have thousands of ranks. Loggers get this many, evenly spread.
-MOST_LINES = 16
-
-# Layer, then parameter (such as "weights" or "beta"), then its values at each recording.
-History = dict[str, dict[str, list[list[float]]]]
-
-
-def shown_ranks(count: int) -> range:
-    return range(0, count, -(-count // MOST_LINES))
+from rankpool.pooling.awp import awp_layers
+from rankpool.tasks import Task
 
 
 class WeightTrajectories(Callback):
-    """Records AWP's rank weights, and other methods' learned values, after every epoch.
+    """Records and logs AWP's rank weights, and other methods' learned values, after every epoch.
 
-    Values kept per channel are averaged over the channels. Epoch -1 is the start.
+    Values kept per channel are averaged over the channels.
+
+    Attributes:
+        history: By layer, then parameter (such as "weights" or "beta"), the values at each
+            recording. The first is of `first_epoch`, which is -1 for the start of training.
+        switch: The epochs that were spent pretraining, if any.
     """
 
     def __init__(self) -> None:
-        self.history: History = {}
+        self.history: dict[str, dict[str, list[list[float]]]] = {}
+        self.first_epoch = -1
+        self.switch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history}
+        return {"history": self.history, "first_epoch": self.first_epoch, "switch": self.switch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history = state_dict["history"]
+        self.history, self.switch = state_dict["history"], state_dict.get("switch")
+        self.first_epoch = state_dict.get("first_epoch", -1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self.history:
-            self.record(pl_module)
+        if not self.history or trainer.global_step == 0:
+            self.history, self.first_epoch = {}, trainer.current_epoch - 1
+            self.record(pl_module, self.first_epoch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.record(pl_module)
-        latest = {
-            f"{layer}/{parameter}/{rank + 1}": values[-1][rank]
-            for layer, parameters in self.history.items()
-            for parameter, values in parameters.items()
-            for rank in shown_ranks(len(values[-1]))
-        }
-        pl_module.log_dict({f"rank_weights/{key}": value for key, value in latest.items()})
+        self.record(pl_module, trainer.current_epoch)
+        if any(layer.pretraining for layer in awp_layers(pl_module)):
+            self.switch = trainer.current_epoch + 1
+        for name, series in self._shown().items():
+            pl_module.log_dict({f"rank_weights/{name}/{r}": line[-1] for r, line in series.items()})
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger) and trainer.is_global_zero and self.history:
-                logger.experiment.log(self._charts())
+                from wandb.plot import line_series
 
-    def record(self, model: nn.Module) -> None:
-        for layer, pool in named_pools(getattr(model, "network", model)).items():
+                charts = {}
+                for name, series in self._shown().items():
+                    epochs = [self.first_epoch + 1 + index for index in range(len(series[1]))]
+                    charts[f"trajectories/{name}"] = line_series(
+                        epochs, [*series.values()], [*map(str, series)], name, "epochs trained"
+                    )
+                logger.experiment.log(charts)
+
+    def record(self, model: nn.Module, epoch: int) -> None:
+        """An epoch that ends twice, as one does when Lightning resumes in it, counts once."""
+        for layer, pool in named_pools(model.network if isinstance(model, Task) else model).items():
             for parameter, values in learned_values(pool).items():
                 values = values.float().flatten(0, -2).mean(0) if values.ndim > 1 else values
                 series = self.history.setdefault(layer, {}).setdefault(parameter, [])
-                series.append(values.flatten().tolist())
+                series[epoch - self.first_epoch :] = [values.flatten().tolist()]
 
-    def _charts(self) -> dict[str, Any]:
-        charts = {}
-        for layer, parameters in self.history.items():
-            for parameter, values in parameters.items():
-                ranks = shown_ranks(len(values[0]))
-                charts[f"trajectories/{layer}/{parameter}"] = wandb.plot.line_series(
-                    xs=list(range(len(values))),
-                    ys=[[row[rank] for row in values] for rank in ranks],
-                    keys=[f"{parameter} {rank + 1}" for rank in ranks],
-                    title=f"{layer}: {parameter}",
-                    xname="epochs trained",
-                )
-        return charts
+    def _shown(self) -> dict[str, dict[int, list[float]]]:
+        return {
+            f"{layer}/{parameter}": {
+                r: [v[r - 1] for v in series] for r in shown_ranks(len(series[0]))
+            }
+            for layer, parameters in self.history.items()
+            for parameter, series in parameters.items()
+        }
 
-    def rows(self) -> list[tuple[int, str, str, int, float]]:
-        """(epoch, layer, parameter, rank, value) in order of epoch. Rank 1 is the largest cell."""
+    def table(self) -> pd.DataFrame:
+        """A row for each epoch, layer, parameter and rank. Rank 1 is the largest cell."""
         rows = [
             (epoch, layer, parameter, rank, value)
             for layer, parameters in self.history.items()
             for parameter, series in parameters.items()
-            for epoch, values in enumerate(series, -1)
+            for epoch, values in enumerate(series, self.first_epoch)
             for rank, value in enumerate(values, 1)
         ]
-        return sorted(rows, key=lambda row: row[0])
+        rows.sort(key=lambda row: row[0])
+        return pd.DataFrame(rows, columns=["epoch", "layer", "parameter", "rank", "value"])
+
+    def plot(self, path: str | Path | None = None) -> Figure:
+        """Draw a panel for each layer, and save the figure if a path is given."""
+        if not self.history:
+            raise InputError("Nothing was recorded: no pooling layer that learns has been trained.")
+        with style.context(["default", STYLE]):
+            figure = trajectory_figure({"": (self.table(), self.switch)})
+            if path is not None:
+                with replacing(Path(path)) as file:
+                    figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=150)
+        return figure

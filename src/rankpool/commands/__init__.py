@@ -1,1 +1,1 @@
-"""One module for each `rankpool` command, imported only when the command runs."""
+"""The `rankpool` commands: parsing and printing, over the Python functions."""

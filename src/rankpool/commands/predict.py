@@ -1,32 +1,30 @@
-"""`rankpool predict`."""
+"""`rankpool predict` and `export`."""
 
 import argparse
 import csv
 import sys
 from pathlib import Path
 
+import rankpool
+from rankpool.commands.summary import print_rows
 from rankpool.errors import InputError
 from rankpool.files import as_cell, write_table
 
 
-def run_parser(command: str, description: str) -> argparse.ArgumentParser:
+def _parser(command: str, description: str) -> argparse.ArgumentParser:
     """A parser with the flags that load a run."""
     parser = argparse.ArgumentParser(
         f"rankpool {command}", description=description, allow_abbrev=False
     )
     parser.add_argument("--run", required=True, help="the run folder")
     parser.add_argument("--ckpt_path", help="a checkpoint; by default the run's best")
-    parser.add_argument(
-        "--plugins",
-        nargs="*",
-        default=[],
-        help="modules or .py files with the run's own network, pooling or task",
-    )
+    code = "modules or .py files with the run's own network, pooling or task"
+    parser.add_argument("--plugins", nargs="*", default=[], help=code)
     return parser
 
 
-def main(args: list[str]) -> None:
-    parser = run_parser("predict", "Label image files with a trained network.")
+def predict(args: list[str]) -> None:
+    parser = _parser("predict", "Label image files with a trained network.")
     add = parser.add_argument
     add("--images", required=True, nargs="+", help="files, or folders to search recursively")
     add("--support", help="for a few-shot run: examples, in a folder for each class")
@@ -38,9 +36,9 @@ def main(args: list[str]) -> None:
         raise InputError(f"--out must be a .csv file, not {flags.out}")
 
     from rankpool.data.folders.listing import printable
-    from rankpool.runs.loading import Prediction, load_run
+    from rankpool.inference.run import Prediction
 
-    run = load_run(flags.run, flags.plugins, flags.ckpt_path, flags.device)
+    run = rankpool.load_run(flags.run, flags.plugins, flags.ckpt_path, flags.device)
     predictions = run.predictions(flags.images, flags.support, flags.skip_bad_files)
     rows = [Prediction._fields, *(row._replace(path=printable(row.path)) for row in predictions)]
     if flags.out:
@@ -49,3 +47,23 @@ def main(args: list[str]) -> None:
         print(f"Labelled {labelled:,} images: {flags.out}")
     else:
         csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_cell, row) for row in rows)
+
+
+def export(args: list[str]) -> None:
+    parser = _parser("export", "Write a trained network as a file that runs without rankpool.")
+    parser.add_argument("--out", required=True, help="a .onnx file, or a .pt2 for torch.export")
+    flags = parser.parse_args(args)
+
+    from rankpool.inference.export import export_run
+
+    run = rankpool.load_run(flags.run, flags.plugins, flags.ckpt_path, device="cpu")
+    difference = export_run(run, flags.out)
+    output = f"log_probs (batch, {len(run.classes)}), for the classes in the file's metadata"
+    print_rows(
+        [
+            ("file", flags.out),
+            ("input", "images (batch, {}, {}, {}), float32 from 0 to 1".format(*run.spec.shape)),
+            ("output", "embeddings (batch, features) of the encoder" if run.few_shot else output),
+            ("checked", f"within {difference:.1e} of the run's network"),
+        ]
+    )

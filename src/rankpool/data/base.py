@@ -11,10 +11,11 @@ import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from rankpool.checks import check_at_least
 from rankpool.data import augment
 from rankpool.data.images import ImageSet, send
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError, require_at_least
+from rankpool.errors import InputError
 from rankpool.seeding import derive_generator
 
 Split = Literal["train", "val", "test"]
@@ -61,6 +62,7 @@ class ImageData(LightningDataModule):
         quarter_turns: Turn training images by multiples of 90 degrees. In few-shot data each
             turn of a class is a new class.
         noise: Deviation of Gaussian noise added to the normalised training images.
+        training_seed: Decides the order and the augmentation. By default `seed_everything`'s.
     """
 
     splits: Splits
@@ -75,10 +77,11 @@ class ImageData(LightningDataModule):
         flip: bool = False,
         quarter_turns: bool = False,
         noise: float = 0.0,
+        training_seed: int | None = None,
     ) -> None:
         super().__init__()
-        require_at_least(1, batch_size=batch_size)
-        require_at_least(0, split_seed=split_seed, crop_padding=crop_padding, noise=noise)
+        check_at_least(1, batch_size=batch_size)
+        check_at_least(0, split_seed=split_seed, crop_padding=crop_padding, noise=noise)
         self.root = Path(root).expanduser()
         self.batch_size = batch_size
         self.split_seed = split_seed
@@ -86,7 +89,7 @@ class ImageData(LightningDataModule):
         self.flip = flip
         self.quarter_turns = quarter_turns
         self.noise = noise
-        self.seed = torch.initial_seed()
+        self.seed = torch.initial_seed() if training_seed is None else training_seed
 
     def load(self) -> Splits:
         raise NotImplementedError

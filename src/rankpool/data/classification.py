@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rankpool.checks import check_fraction
 from rankpool.data.base import ImageData, Loader, Split, Splits
 from rankpool.data.images import ImageSet, send, stratified_split
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError, require_fraction
+from rankpool.errors import InputError
 from rankpool.seeding import derive_generator
 
 # Evaluation keeps no activations, and a GPU is idle between small batches.
@@ -20,7 +21,6 @@ GPU_EVALUATION_FACTOR = 4
 class Batch(NamedTuple):
     images: Tensor  # (N, C, H, W), normalised
     labels: Tensor  # (N,)
-    indices: Tensor  # (N,), each image's place in its split
 
 
 class ClassificationData(ImageData):
@@ -32,8 +32,7 @@ class ClassificationData(ImageData):
 
     def __init__(self, val_fraction: float = 0.1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        require_fraction("data.val_fraction", val_fraction)
-        self.val_fraction = val_fraction
+        self.val_fraction = check_fraction("data.val_fraction", val_fraction)
 
     def with_validation(self, train: ImageSet, test: ImageSet, classes: tuple[str, ...]) -> Splits:
         """Make the three splits of a data set that comes with two."""
@@ -77,6 +76,4 @@ class ClassificationData(ImageData):
 
     def _batches(self, split: Split, order: Tensor, size: int) -> Iterator[Batch]:
         labels = send(getattr(self.splits, split).labels[order], self.device)
-        indices = send(order, self.device)
-        images = self.prepared_images(split, order, size)
-        return map(Batch, images, labels.split(size), indices.split(size))
+        return map(Batch, self.prepared_images(split, order, size), labels.split(size))

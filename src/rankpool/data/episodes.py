@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankpool.errors import InputError, require_at_least
+from rankpool.checks import check_at_least
+from rankpool.errors import InputError
 
 
 class Episodes(NamedTuple):
@@ -35,8 +36,8 @@ class EpisodeShape:
     n_query: int
 
     def __post_init__(self) -> None:
-        require_at_least(2, n_way=self.n_way)
-        require_at_least(1, n_shot=self.n_shot, n_query=self.n_query)
+        check_at_least(2, n_way=self.n_way)
+        check_at_least(1, n_shot=self.n_shot, n_query=self.n_query)
 
     @property
     def size(self) -> int:

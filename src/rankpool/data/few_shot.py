@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from rankpool.checks import check_at_least
 from rankpool.data.base import ImageData, Loader, Split
 from rankpool.data.episodes import Draw, Episodes, EpisodeSampler, EpisodeShape
 from rankpool.data.images import ImageSet, send
 from rankpool.data.learn2learn import TasksetSampler
-from rankpool.errors import require_at_least
 from rankpool.seeding import derive_seed
 
 # Bounds on one evaluation batch: its pixel values, its embeddings, and its attention weights.
@@ -45,8 +45,8 @@ class EpisodeData(ImageData):
         **kwargs: Any,
     ) -> None:
         super().__init__(batch_size=batch_size, **kwargs)
-        require_at_least(1, train_batches=train_batches)
-        require_at_least(2, val_episodes=val_episodes, test_episodes=test_episodes)
+        check_at_least(1, train_batches=train_batches)
+        check_at_least(2, val_episodes=val_episodes, test_episodes=test_episodes)
         self.shape = EpisodeShape(n_way, n_shot, n_query)
         self.train_batches = train_batches
         self.episodes = {"val": val_episodes, "test": test_episodes}

@@ -15,6 +15,7 @@ class DataSpec:
         mean: Of each channel in the training split, for pixels scaled to 0..1.
         std: Likewise.
         classes: The name of each label. Few-shot data names the places in an episode.
+        normalizes: False where other people's code prepares the images, in a way unknown to us.
     """
 
     height: int
@@ -22,6 +23,12 @@ class DataSpec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     classes: tuple[str, ...]
+    normalizes: bool = True
+
+    @classmethod
+    def of_prepared(cls, images: Tensor, classes: tuple[str, ...]) -> "DataSpec":
+        _, channels, height, width = images.shape
+        return cls(height, width, (0.0,) * channels, (1.0,) * channels, classes, normalizes=False)
 
     @property
     def channels(self) -> int:

@@ -40,9 +40,7 @@ class TasksetData(EpisodeData):
             return
         for split in ("train", "val", "test"):
             images, _ = self._episode(split, seed=0)
-        _, channels, height, width = images.shape
-        mean, std = (0.0,) * channels, (1.0,) * channels
-        self.spec = DataSpec(height, width, mean, std, self.label_names())
+        self.spec = DataSpec.of_prepared(images, self.label_names())
 
     def loader(self, split: Split) -> Loader:
         if split == "train":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from rankpool.checks import check_at_least, check_count, check_number
 from rankpool.errors import InputError
 from rankpool.networks.blueprint import Blueprint
 from rankpool.networks.registry import register_network
@@ -26,6 +27,8 @@ class _Stack:
         self.channels, (self.height, self.width) = blueprint.channels, blueprint.size
 
     def convolve(self, stage: int, width: int, kernel_size: int, padding: int, bias: bool) -> None:
+        check_at_least(1, width=width, kernel_size=kernel_size)
+        check_at_least(0, padding=padding)
         conv = nn.Conv2d(self.channels, width, kernel_size, padding=padding, bias=bias)
         self.layers[f"conv{stage}"] = conv
         shrink = kernel_size - 1 - 2 * padding
@@ -44,10 +47,10 @@ class _Stack:
         self.layers["flatten"] = FlattenPixels()
         features = self.channels * self.height * self.width
         for index, units in enumerate(hidden, 1):
-            self.layers[f"linear{index}"] = nn.Linear(features, units)
+            self.layers[f"linear{index}"] = nn.Linear(features, check_count("hidden", units))
             self.layers[f"linear_relu{index}"] = nn.ReLU(inplace=True)
             if dropout:
-                self.layers[f"dropout{index}"] = nn.Dropout(dropout)
+                self.layers[f"dropout{index}"] = nn.Dropout(check_number("dropout", dropout, 0, 1))
             features = units
         if self.blueprint.outputs is not None:
             self.layers["classifier"] = nn.Linear(features, self.blueprint.outputs)

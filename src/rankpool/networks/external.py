@@ -1,22 +1,21 @@
 """Models from timm, torchvision or the user's own code, with their pooling swapped."""
 
-import inspect
 import pkgutil
 from collections import OrderedDict
-from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rankpool.errors import InputError
-from rankpool.networks.blueprint import Blueprint
-from rankpool.networks.pools import PoolFactory
-from rankpool.pooling import load_plugins, swap_pooling
-from rankpool.pooling.checks import check_choice, check_flag
-from rankpool.pooling.probe import input_shapes
-from rankpool.pooling.sites import is_global_pool, is_strided_conv, is_window_pool
+from rankpool.checks import check_choice, check_flag, did_you_mean
+from rankpool.errors import InputError, blaming_settings
+from rankpool.networks.blueprint import Blueprint, PoolFactory
+from rankpool.plugins import load_plugins
+from rankpool.pooling import swap_pooling
+from rankpool.pooling.awp import awp_layers
+from rankpool.pooling.swap.probe import input_shapes
+from rankpool.pooling.swap.sites import is_global_pool, is_strided_conv, is_window_pool
+from rankpool.signatures import check_options, keywords
 
 LIBRARIES = ("timm/", "torchvision/")
 # What a class of the user's is built with when it serves as an encoder. The layer with this many
@@ -51,24 +50,19 @@ def external_network(
     check_flag("swap_strided_convs", swap_strided_convs)
     library, _, model_name = name.partition("/")
     channels = blueprint.channels
-    try:
+    ours = ["pretrained", "swap_only", "swap_strided_convs"]
+    slips = "".join(did_you_mean(key, ours) for key in options.keys() - ours)
+    with blaming_settings(f"Cannot build {name}.{slips} The cause", "rankpool"):
         if library == "timm":
             model = _timm_model(model_name, blueprint, **options)
         elif library == "torchvision":
             model, channels = _torchvision_model(model_name, blueprint, **options), 3
         else:
             model = _own_model(name, blueprint, options)
-    except Exception as error:  # wrong keywords and failed downloads come in many types
-        if isinstance(error, InputError) or own_module(name):  # whose author needs the traceback
-            raise
-        ours = ["pretrained", "swap_only", "swap_strided_convs"]
-        meant = [get_close_matches(key, ours, n=1, cutoff=0.8) for key in options.keys() - ours]
-        hint = "".join(f". Did you mean {nearest[0]!r}?" for nearest in meant if nearest)
-        raise InputError(f"Cannot build {name}: {error}{hint}") from error
 
     example = torch.zeros(2, channels, *blueprint.size)
     output = _trial_output(name, model, example, blueprint.outputs)
-    _swap(name, model, blueprint.pools, example, swap_only, swap_strided_convs)
+    swap_pools(model, blueprint.pools, example, swap_only, swap_strided_convs)
     layers: OrderedDict[str, nn.Module] = OrderedDict(model=model)
     if channels != blueprint.channels:
         layers = OrderedDict(rgb=GreyToRGB(), model=model)
@@ -83,8 +77,7 @@ class GreyToRGB(nn.Module):
 
 
 def _unknown(library: str, name: str, known: list[str]) -> InputError:
-    nearest = get_close_matches(name, known, n=1)
-    hint = f" Did you mean {library}/{nearest[0]}?" if nearest else ""
+    hint = did_you_mean(name, known, f"{library}/")
     return InputError(f"{library} has no classification model {name!r}.{hint}")
 
 
@@ -150,23 +143,16 @@ def _own_model(name: str, blueprint: Blueprint, options: dict[str, Any]) -> nn.M
     local = [key for key, value in members.items() if getattr(value, "__module__", "") == module]
     if not callable(members.get(attribute := name.rpartition(".")[2])):
         check_choice(f"class in {module}", attribute, local)
-    builder: Callable[..., Any] = members[attribute]
-
-    parameters = inspect.signature(builder).parameters
-    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for option in options:
-            check_choice(f"option of the network {name!r}", option, parameters)
+    parameters = keywords(members[attribute])
     from_data: dict[str, Any] = {
         "num_classes": blueprint.outputs or _MARKER_CLASSES,
         **dict.fromkeys(("in_channels", "in_chans"), blueprint.channels),
         "image_size": blueprint.size,
     }
     options = {key: from_data[key] for key in from_data if key in parameters} | options
-    try:
-        inspect.signature(builder).bind(**options)
-    except TypeError as error:
-        raise InputError(f"{name} is {error}. Give it in --model.network_options.") from None
-    model = builder(**options)
+    others = dict.fromkeys(options if parameters.is_open else ())
+    check_options(f"the network {name!r}", options, others | parameters.defaults)
+    model = members[attribute](**options)
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} gives a {type(model).__name__}, not a torch.nn.Module")
     if blueprint.outputs is None and "num_classes" in parameters:
@@ -191,14 +177,11 @@ def _replace_classifier(model: nn.Module, classes: int, outputs: int | None) -> 
 def _trial_output(name: str, model: nn.Module, example: Tensor, outputs: int | None) -> Tensor:
     """Run the model once, so that one that does not suit the data is refused before training."""
     results: list[Any] = []
-    try:
-        with model.register_forward_hook(lambda _, __, output: results.append(output)):
-            input_shapes(model, [], example)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        _, channels, height, width = example.shape
-        raise InputError(
-            f"{name} does not run on {height}x{width} images with {channels} channel(s): {error}"
-        ) from error
+    _, channels, height, width = example.shape
+    failure = f"{name} does not run on {height}x{width} images with {channels} channel(s)"
+    recording = model.register_forward_hook(lambda _, __, output: results.append(output))
+    with recording, blaming_settings(failure, "rankpool"):
+        input_shapes(model, [], example)
     if not isinstance(output := results[0], Tensor):
         raise InputError(f"{name} must return one tensor, not a {type(output).__name__}")
     if outputs is not None and output.flatten(1).shape[1] != outputs:
@@ -209,15 +192,15 @@ def _trial_output(name: str, model: nn.Module, example: Tensor, outputs: int | N
     return output
 
 
-def _swap(
-    name: str,
+def swap_pools(
     model: nn.Module,
     pools: PoolFactory,
-    example: Tensor,
-    only: str | list[str] | None,
-    strided_convs: bool,
+    example: Tensor | None = None,
+    only: str | list[str] | None = None,
+    strided_convs: bool = False,
 ) -> None:
     """Swap the pools that downsample, then the one that ends the model."""
+    name = type(model).__name__
 
     def downsamples(path: str, module: nn.Module) -> bool:
         return is_window_pool(module) or (strided_convs and is_strided_conv(module))
@@ -236,11 +219,11 @@ def _swap(
                     example_input=example,
                     **pools.options,
                 )
-        elif not (pools.name == "awp" and final):
+        elif not (pools.name == "awp" and (final or awp_layers(model))):
             raise InputError(
                 f"{name} has no pooling module for {pools.name!r} to replace. Keep it as it is "
-                "with --model.pool=original, or pool in place of its strided convolutions with "
-                "--model.network_options.swap_strided_convs=true."
+                "with pool=original, or pool in place of its strided convolutions with "
+                "network_options.swap_strided_convs=true."
             )
     method, options = pools.final_method()
     if pools.global_name and not final:

@@ -1,8 +1,5 @@
 """The attention head of Matching Networks (Vinyals et al., 2016)."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -57,19 +54,6 @@ class MatchingHead(nn.Module):
             if self.scale is not None:
                 query = self.scale * F.normalize(query, dim=-1)
             return _logsumexp_by_class((query @ support.mT).log_softmax(-1), labels, n_way)
-
-
-def configured_head(
-    settings: Mapping[str, Any], encoder: nn.Module, shape: tuple[int, int, int]
-) -> MatchingHead:
-    """The head that a task's settings describe, for an encoder of images (C, H, W)."""
-    context = None
-    if settings["full_context"]:
-        with torch.no_grad():
-            features = encoder.eval()(torch.zeros(1, *shape)).shape[1]
-        encoder.train()
-        context = FullContext(features, settings["context_steps"])
-    return MatchingHead(settings["cosine_scale"], context)
 
 
 def _logsumexp_by_class(values: Tensor, labels: Tensor, n_way: int) -> Tensor:

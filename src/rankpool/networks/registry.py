@@ -1,37 +1,31 @@
 """Networks by name."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from rankpool.errors import InputError
+from rankpool.checks import check_choice
+from rankpool.classes import typed
 from rankpool.networks.blueprint import Blueprint
 from rankpool.networks.external import external_network, is_external
-from rankpool.networks.pools import PoolFactory
+from rankpool.plugins import check_free
 from rankpool.pooling import share_weights
-from rankpool.pooling.checks import check_choice
+from rankpool.pooling.swap.probe import input_shapes
+from rankpool.signatures import check_options, keywords
 
 Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
 _builders: dict[str, Callable[..., nn.Module]] = {}
-# By the type of an option's default: the types that it takes, and their name.
-_KINDS: dict[type, tuple[tuple[type, ...], str]] = {
-    bool: ((bool,), "true or false"),
-    int: ((int,), "a whole number"),
-    float: ((int, float), "a number"),
-    tuple: ((list, tuple), "a list, such as [32, 64]"),
-}
 
 
 def register_network(name: str) -> Callable[[Builder], Builder]:
     """Register a class or function that takes a `Blueprint`, then its options as keywords."""
 
     def register(builder: Builder) -> Builder:
-        if name in _builders:
-            raise InputError(f"The network name {name!r} is already registered.")
+        check_free(name, builder, _builders.get(name))
         _builders[name] = builder
         return builder
 
@@ -50,43 +44,35 @@ def create_network(name: str, blueprint: Blueprint, /, **options: Any) -> nn.Mod
     else:
         others = ["timm/NAME", "torchvision/NAME", "my_module.MyNet"]
         check_choice("network", name, list_networks() + others)
-        _check_options(name, options)
-        network = _builders[name](blueprint, **options)
+        builder = _builders[name]
+        check_options(
+            f"the network {name!r}", options, dict([*keywords(builder).defaults.items()][1:])
+        )
+        for key, value in options.items():
+            options[key] = typed(f"model.network_options.{key}", value, keywords(builder)[key].hint)
+        network = builder(blueprint, **options)
     share_weights(network)
     return network
 
 
-def _check_options(name: str, options: dict[str, Any]) -> None:
-    _, *parameters = inspect.signature(_builders[name]).parameters.values()
-    defaults = {parameter.name: parameter.default for parameter in parameters}
-    for option, value in options.items():
-        check_choice(f"option of the network {name!r}", option, defaults)
-        types, kind = _KINDS.get(type(defaults[option]), ((), ""))
-        if types and value is not None and type(value) not in types:
-            raise InputError(f"model.network_options.{option} must be {kind}, not {value!r}.")
+def use_channels_last(network: nn.Module, shape: tuple[int, int, int] | None) -> None:
+    """Lay the convolutions out as our batches are, or else the batches as the network needs.
+
+    Args:
+        shape: Of the images to try the network on, if it is someone else's.
+    """
+    convolutions: Any = nn.ModuleList(m for m in network.modules() if isinstance(m, nn.Conv2d))
+    # With AVX2, oneDNN's channels-last backward pass for these corrupts the heap (torch 2.14).
+    if not any(c.kernel_size == (1, 1) != c.stride and c.in_channels < 8 for c in convolutions):
+        convolutions.to(memory_format=torch.channels_last)
+        with suppress(RuntimeError):  # `view` cannot flatten such maps; other faults come again
+            if shape:
+                images = torch.zeros(2, *shape).to(memory_format=torch.channels_last)
+                input_shapes(network, [], images)
+            return
+    convolutions.to(memory_format=torch.contiguous_format)
+    network.register_forward_pre_hook(_contiguous)
 
 
-def configured_network(
-    settings: Mapping[str, Any],
-    shape: tuple[int, int, int],
-    outputs: int | None,
-    seed: int = 0,
-    restoring: bool = False,
-) -> nn.Module:
-    """The network that a task's settings describe, for images of (channels, height, width)."""
-    pools = PoolFactory(
-        settings["pool"],
-        settings["pool_options"] or {},
-        settings["global_pool"],
-        settings["global_pool_options"] or {},
-        seed,
-    )
-    blueprint = Blueprint(shape[0], shape[1:], outputs, pools, restoring)
-    return create_network(settings["network"], blueprint, **settings["network_options"] or {})
-
-
-def use_channels_last(model: nn.Module) -> None:
-    """Lay the convolutions' weights out as the batches are."""
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d):
-            module.to(memory_format=torch.channels_last)
+def _contiguous(network: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].clone(memory_format=torch.contiguous_format)

@@ -4,9 +4,9 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
+from rankpool.checks import check_count
 from rankpool.errors import InputError
-from rankpool.networks.blueprint import Blueprint
-from rankpool.networks.pools import PoolFactory
+from rankpool.networks.blueprint import Blueprint, PoolFactory
 from rankpool.networks.registry import register_network
 
 
@@ -40,6 +40,7 @@ class Block(nn.Module):
 @register_network("resnet18")
 def resnet18(blueprint: Blueprint, width: int = 64) -> nn.Module:
     """A 3x3 stem, four stages of two blocks, and a global pool. `strided` is the original."""
+    check_count("width", width)
     strided = blueprint.pools.window_name(usual="strided") == "strided"
     height, across = (-(-side // 8) if strided else side // 8 for side in blueprint.size)
     if not height or not across:

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from rankpool.ops import networks
+from rankpool.ops import sorting
 from rankpool.ops.geometry import Window, dense, is_channels_last, unfold
 from rankpool.ops.stretch import stretch
 
@@ -18,7 +18,7 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window) -> Tensor:
     wide = x.to(weights.dtype)
     rank_weights = stretch(weights, _counts(x, window), window.cells)
     if isinstance(window.cells, int) and window.cells <= MOST_NETWORK_CELLS:
-        ranked = networks.sort(_cells(wide, window), _in_order)
+        ranked = sorting.sort(_cells(wide, window), _in_order)
         terms = [_weighted(value, rank_weights[..., rank]) for rank, value in enumerate(ranked)]
         out = sum(terms[1:], terms[0])
     else:

@@ -7,11 +7,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from rankpool.checks import check_choice, check_count, check_flag
 from rankpool.errors import InputError
 from rankpool.ops import rank_pool
 from rankpool.ops.geometry import Size, Window, check_input, whole_map
 from rankpool.pooling.base import Pool, WindowPool, at_least_float32, map_size
-from rankpool.pooling.checks import check_choice, check_count, check_flag
 from rankpool.pooling.maxima import blend_weights
 from rankpool.pooling.registry import register_pool
 
@@ -19,6 +19,7 @@ Init = str | Sequence[float] | Sequence[Sequence[float]] | Tensor
 Sharing = Literal["layer", "channel", "network"]
 
 NEAR_MAX = 0.98
+PHASE_KEY = "pretraining"
 # Its softmax is exactly 0 in every dtype, yet unlike -inf it survives weight decay.
 _ZERO_WEIGHT_LOGIT = -1e4
 
@@ -30,18 +31,20 @@ class AWPool(Pool):
         logits: The parameter, of shape (n,) or (channels, n) for windows of n cells.
         replaces: The pooling that the layer stands in for, "max" or "avg".
         pretraining: While true, the layer computes exactly what it replaces, and the logits
-            get a zero gradient. It is not part of the state dict.
+            get a zero gradient. The state dict then has an entry that says so.
+        has_default_start: Whether nobody has chosen or loaded the logits' start.
         shared: Whether `share_weights` ties these logits to those of other layers.
     """
 
     replaces: Literal["max", "avg"] = "max"
     pretraining: bool = False
+    has_default_start: bool = False
     shared: bool = False
 
-    def _create_logits(self, ranks: int, init: Init, channels: int | None) -> None:
+    def _create_logits(self, ranks: int, init: Init | None, channels: int | None) -> None:
         shape = (ranks,) if channels is None else (check_count("channels", channels), ranks)
         self.logits = nn.Parameter(torch.empty(shape))
-        self.init = init if isinstance(init, str) else _as_weights(init).tolist()
+        self.init = init if isinstance(init, str | None) else _as_weights(init).tolist()
         self.reset_parameters()
 
     @property
@@ -53,9 +56,22 @@ class AWPool(Pool):
         """Overwrite the logits in place. Takes the same values as the constructor's `init`."""
         with torch.no_grad():
             self.logits.copy_(_initial_logits(init, self.logits.shape))
+        self.has_default_start = False
 
     def reset_parameters(self) -> None:
-        self.set_weights(self.init)
+        self.set_weights(self.init or "gaussian")
+        self.has_default_start = self.init is None
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        if self.pretraining:  # only then, so that a trained layer's state is its logits alone
+            destination[prefix + PHASE_KEY] = torch.tensor(True)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + "logits" in state_dict:
+            self.pretraining = bool(state_dict.pop(prefix + PHASE_KEY, False))
+            self.has_default_start = False
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def learned_values(self) -> dict[str, Tensor]:
         return {"weights": self.weights}
@@ -80,7 +96,7 @@ class _WindowAWPool(AWPool, WindowPool):
         padding: Size = 0,
         dilation: Size = 1,
         ceil_mode: bool = False,
-        init: Init = "gaussian",
+        init: Init | None = None,
         channels: int | None = None,
     ) -> None:
         super().__init__(kernel_size, stride, padding, dilation, ceil_mode)
@@ -107,6 +123,7 @@ class AWPool2d(_WindowAWPool):
     Args:
         init: "gaussian" (standard normal logits, as in the paper), "avg", "max" (0.98 on the
             top rank), "exact_max" (saturated, so it never trains), or weights that sum to 1.
+            By default Gaussian, and near what the layer replaces if it fine-tunes.
         channels: If given, each of this many channels has its own weights.
     """
 
@@ -148,7 +165,7 @@ class GlobalAWPool2d(AWPool):
 @register_pool("awp", source="Zhao and He")
 def create_awp(
     channels: int | None,
-    init: Init = "gaussian",
+    init: Init | None = None,
     sharing: Sharing = "layer",
     frozen: bool = False,
     **window: Any,

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from rankpool.checks import check_choice, check_count
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size, check_input, dense, is_channels_last, make_window
-from rankpool.pooling.checks import check_choice, check_count
 
 Sharing = Literal["layer", "channel"]
 

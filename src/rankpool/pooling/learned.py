@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rankpool.checks import check_number
 from rankpool.pooling.base import Pool
-from rankpool.pooling.checks import check_number
 from rankpool.pooling.registry import is_registered_class
 
 _MOST_VALUES_SHOWN = 16

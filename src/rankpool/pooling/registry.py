@@ -1,6 +1,5 @@
 """Pooling methods by name."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from rankpool.checks import check_choice, check_count
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size, make_window
-from rankpool.pooling.checks import check_choice, check_count
-from rankpool.pooling.plugins import load_installed_plugins
+from rankpool.plugins import check_free, load_installed_plugins
+from rankpool.signatures import check_options, keywords
 
 Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
@@ -31,24 +31,9 @@ class Method:
     @cached_property
     def arguments(self) -> dict[str, Any]:
         """Each keyword that the factory takes, with its default."""
-        constructors: list[Any] = [self.factory]
-        if isinstance(self.factory, type):
-            bases = [base for base in self.factory.__mro__ if base not in nn.Module.__mro__]
-            constructors = [vars(base)["__init__"] for base in bases if "__init__" in vars(base)]
-        found: dict[str, Any] = {}
-        for constructor in constructors:
-            parameters = inspect.signature(constructor).parameters.values()
-            for parameter in parameters:
-                if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-                    found.setdefault(parameter.name, parameter.default)
-            # A constructor with **keywords hands them to its base class, whose arguments count.
-            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-                break
-        else:
-            if constructors:  # keywords left over at the end can only be the window's
-                found = dict.fromkeys(WINDOW_ARGUMENTS) | found
-        found.pop("self", None)
-        return found
+        found = keywords(self.factory)
+        # Keywords that are left over at the end can only be the window's.
+        return dict.fromkeys(WINDOW_ARGUMENTS if found.is_open else ()) | found.defaults
 
     @property
     def options(self) -> dict[str, Any]:
@@ -57,12 +42,7 @@ class Method:
         return {name: value for name, value in self.arguments.items() if name not in common}
 
     def check_options(self, options: dict[str, Any]) -> None:
-        """Refuse an option that the method does not have, and a missing one."""
-        for option in options:
-            check_choice(f"option of the pooling method {self.name!r}", option, self.options)
-        for option, default in self.options.items():
-            if default is inspect.Parameter.empty and option not in options:
-                raise InputError(f"The pooling method {self.name!r} needs the option {option!r}.")
+        check_options(f"the pooling method {self.name!r}", options, self.options)
 
     def needs_channels(self, options: dict[str, Any]) -> bool:
         """Whether the layer's parameters depend on the input's width."""
@@ -92,9 +72,7 @@ def register_pool(
         raise InputError('register_pool needs a name, as in @register_pool("my_pool").')
 
     def register(factory: Factory) -> Factory:
-        if name in _methods:
-            owner = _methods[name].factory.__module__
-            raise InputError(f"The pooling name {name!r} is already registered, by {owner}.")
+        check_free(name, factory, _methods[name].factory if name in _methods else None)
         summary = description or (factory.__doc__ or "").strip().partition("\n")[0]
         _methods[name] = Method(name, factory, source, summary, is_global)
         return factory
@@ -151,8 +129,9 @@ def create_pool(
         window = (kernel_size, stride, padding, dilation, ceil_mode)
         given.update(zip(WINDOW_ARGUMENTS, window, strict=True))
         _check_window(method, given)
-    pool = method.factory(**{key: given[key] for key in given if key in method.arguments} | options)
-    vars(pool)["pool_name"] = name  # how named_pools knows what a function has built
+    taken = {key: given[key] for key in given if key in method.arguments}
+    pool: Any = method.factory(**taken | options)
+    pool.pool_name = name  # how named_pools knows what a function has built
     return pool
 
 

@@ -1,176 +1,201 @@
 """A whole run: train, score the chosen checkpoints, and write the folder."""
 
+import shlex
+import sys
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-import yaml
-from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from rankpool.callbacks import WeightTrajectories
-from rankpool.errors import InputError
-from rankpool.files import write_json, write_text
+from rankpool.callbacks import PretrainThenFinetune, WeightTrajectories
+from rankpool.config.files import as_yaml
+from rankpool.config.settings import Config
+from rankpool.data import ImageData
+from rankpool.errors import InputError, blaming_settings
+from rankpool.files import write_bytes, write_json, write_text
+from rankpool.run_folder import RESULT_FORMAT, RunFolder
+from rankpool.runs.building import create_data, create_task, restore_task
 from rankpool.runs.evaluate import score, write_class_tables
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.folder import RESULT_FORMAT, RunFolder
-from rankpool.runs.plot import plot_trajectories
 from rankpool.runs.pretraining import adopt_pretraining
 from rankpool.runs.provenance import describe_model, describe_setting
-from rankpool.runs.quiet import quiet
 from rankpool.runs.recorder import RunRecorder
-from rankpool.runs.resume import resumed_experiment, resumed_folder
-from rankpool.runs.settings import flatten
-from rankpool.runs.signals import stop_at_once_on_sigterm
-from rankpool.runs.tracking import log_result, tracked, wandb_run
+from rankpool.runs.resume import ExactResume
+from rankpool.runs.tracking import log_result, tracked, uses_wandb
+from rankpool.runs.trainer import create_trainer
 from rankpool.tasks.checkpoints import read_checkpoint, saved_spec
+from rankpool.tasks.optimizers import create_optimization
 
 
-@dataclass
-class FinishedRun:
-    folder: RunFolder
-    result: dict[str, Any]
-    wandb_url: str | None
-
-
-class Interrupted(SystemExit):
-    """Ctrl-C or SIGTERM ended a run, which can be resumed from `folder`."""
-
-    def __init__(self, folder: RunFolder, status: int) -> None:
-        super().__init__(status)
-        self.folder = folder
-
-
-def check(args: Sequence[str]) -> Experiment:
-    """Refuse arguments that `fit` would refuse, or return their experiment. Trains nothing."""
-    with quiet():
-        experiment = Experiment(args)
-        experiment.prepare()
-        experiment.finetune.set_start(experiment.model)
-        experiment.create_trainer(logger=False)
-        return experiment
-
-
-def fit(args: Sequence[str], pretrained: Path | None = None) -> FinishedRun | None:
-    """Do what `rankpool fit` does. Of several processes, only the first returns the run.
+class Training:
+    """A run, built in the one order there is. What can be refused is, and nothing is written.
 
     Args:
-        pretrained: For a new run in one process, the `pretrained.ckpt` of a run with the same
-            seed and `pretraining_identity`. The run goes on from there.
+        resumed: The folder of a run to continue.
     """
-    with quiet():
-        if folder := resumed_folder(args):
-            return _Run(resumed_experiment(folder, args), folder, resuming=True).execute()
-        experiment = Experiment(args)
-        folder = RunFolder.new(experiment.config.run_dir, experiment.config.name)
-        return _Run(experiment, folder, resuming=False).execute(pretrained)
 
+    def __init__(self, config: Config, resumed: RunFolder | None = None) -> None:
+        self.started, self.config, self.resuming = time.perf_counter(), config, bool(resumed)
+        self.folder = resumed or RunFolder.new(config.run_dir, config.name)
+        last = self.folder.checkpoint("last")
+        self.start_from = last if resumed and last.exists() else config.ckpt_path
+        self.task, self.data = create_task(config), create_data(config)
+        self.finetune, self.trajectories = _schedule(config), WeightTrajectories()
+        self.recorder = RunRecorder(self.folder, self.finetune, self.trajectories)
+        self._create_trainer()
+        self.task.build_for(self.data, self.data.train_dataloader)
+        self._check_steps()
+        if not self.start_from:
+            self.finetune.set_start(self.task)
+            return
+        checkpoint = read_checkpoint(self.start_from)
+        self.task.restore(checkpoint)
+        if resumed and saved_spec(checkpoint) != self.task.spec:
+            raise InputError(
+                f"Cannot resume {resumed.path}: its data is not what the run was trained on."
+            )
 
-class _Run:
-    def __init__(self, experiment: Experiment, folder: RunFolder, resuming: bool) -> None:
-        self.started = time.perf_counter()
-        self.experiment, self.folder, self.resuming = experiment, folder, resuming
-        last = folder.checkpoint("last")
-        self.start_from = last if resuming and last.exists() else experiment.config.ckpt_path
-
-        # All that can be refused is, before the folder exists.
-        experiment.prepare()
-        if self.start_from:
-            checkpoint = read_checkpoint(self.start_from)
-            experiment.model.restore(checkpoint)
-            if resuming and saved_spec(checkpoint) != experiment.datamodule.spec:
-                raise InputError(
-                    f"Cannot resume {folder.path}: the data in {experiment.datamodule.root} is "
-                    "not what the run was trained on."
-                )
-        else:
-            experiment.finetune.set_start(experiment.model)
-        self.trajectories = WeightTrajectories()
-        self.recorder = RunRecorder(folder, experiment.finetune, self.trajectories)
-        options = experiment.config.trainer
-        self.use_wandb = options.logger in (None, True) and not options.fast_dev_run
-        self.trainer: Trainer = experiment.create_trainer(
-            [experiment.finetune, self.trajectories, self.recorder],
-            default_root_dir=options.default_root_dir or folder.path,
-            **({"logger": False} if self.use_wandb else {}),  # its folder is not claimed yet
+    def _create_trainer(self) -> None:
+        options = dict(self.config.trainer)
+        if (
+            options["enable_checkpointing"] is False
+            or options["barebones"]
+            or options["model_registry"]
+        ):
+            raise InputError(
+                "A run tests the checkpoints that it keeps in its folder, so it cannot take "
+                "enable_checkpointing=false, barebones or model_registry."
+            )
+        # Apart, so that the files of Lightning's callbacks cannot replace ours.
+        options["default_root_dir"] = options["default_root_dir"] or str(
+            self.folder.path / "lightning"
         )
-        if self.trainer.world_size > 1:
-            stop_at_once_on_sigterm(self.trainer)
+        options["logger"] = not uses_wandb(self.config) and options["logger"]  # no folder yet
+        exact = ExactResume(self.config.seed_everything, self.recorder)
+        self.trainer = create_trainer(
+            options, exact, self.finetune, self.trajectories, self.recorder
+        )
 
-    def execute(self, pretrained: Path | None = None) -> FinishedRun | None:
-        trainer, folder, settings = self.trainer, self.folder, self.experiment.settings()
+    def _check_steps(self) -> None:
+        trainer, task = self.trainer, self.task
+        self.finetune.check_schedule(trainer)
+        create_optimization(task, trainer, task.hparams["pool_lr"], *task.optimization)
+        interval = self.config.trainer["val_check_interval"]
+        if (
+            isinstance(interval, int)
+            and trainer.check_val_every_n_epoch
+            and isinstance(self.data, ImageData)
+        ):
+            steps = len(self.data.loader("train"))
+            if interval > steps:
+                raise InputError(
+                    f"trainer.val_check_interval is {interval}, but an epoch has {steps} steps"
+                )
+
+    def execute(self, pretrained: Path | None = None) -> RunFolder | None:
+        """Of several processes, only the first returns the folder.
+
+        Args:
+            pretrained: For a new run in one process, the `pretrained.ckpt` of a run with the same
+                seed and `pretraining_identity`. The run goes on from there.
+        """
+        trainer, folder = self.trainer, self.folder
         with ExitStack() as stack:
             if trainer.is_global_zero:
                 stack.enter_context(folder.claimed(self.resuming))
-                write_text(folder.config, yaml.safe_dump(settings, sort_keys=False))
+                write_text(folder.config, as_yaml(self.config.as_saved()))
                 folder.result.unlink(missing_ok=True)  # it would describe a shorter run
-            if self.use_wandb:
-                tracking, name = self.experiment.tracking, self.experiment.run_name
-                stack.enter_context(tracked(trainer, folder, tracking, name))
-            for logger in trainer.loggers:
-                logger.log_hyperparams(flatten(settings))
+                if self.finetune.weights_from and not (
+                    self.finetune.start_epoch or self.start_from
+                ):
+                    source = RunFolder.checkpoint_at(self.finetune.weights_from)
+                    write_bytes(folder.checkpoint("pretrained"), source.read_bytes())
+            stack.enter_context(tracked(trainer, folder, self.config))
+            for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
+                logger.log_hyperparams(self.config.flat)
             if pretrained:
-                adopt_pretraining(pretrained, self.experiment.model, folder, trainer)
+                adopt_pretraining(pretrained, self.task, folder, trainer)
                 self.start_from = folder.checkpoint("last")
             try:
                 result = self._train_and_score()
-            except MisconfigurationException as error:  # what Lightning finds once it has data
-                raise InputError(str(error)) from error
-            except (SystemExit, KeyboardInterrupt):  # Lightning would exit with 0 on SIGTERM
+            except (SystemExit, KeyboardInterrupt) as stop:  # Lightning exits with 0 or 1
                 if not trainer.is_global_zero:
                     return None  # for any other status, Lightning would kill the first rank
-                raise Interrupted(folder, 143 if trainer.received_sigterm else 130) from None
+                command = shlex.join(["rankpool", "fit", "--resume", str(folder.path)])
+                print(f"Stopped. To continue: {command}", file=sys.stderr)
+                raise (
+                    SystemExit(143) if isinstance(stop, SIGTERMException) else KeyboardInterrupt
+                ) from None
             if not trainer.is_global_zero:
                 return None
             self._write(result)
-            run = wandb_run(trainer)
-            return FinishedRun(folder, result, run.url if run and not run.offline else None)
+            return folder
 
     def _train_and_score(self) -> dict[str, Any]:
-        experiment, trainer, recorder = self.experiment, self.trainer, self.recorder
-        model, data = experiment.model, experiment.datamodule
-        # With max_steps, Lightning would take a finished epoch for unfinished and end it twice.
-        vars(trainer.fit_loop)["_iteration_based_training"] = lambda: False
-        trainer.fit(model, datamodule=data, ckpt_path=self.start_from, weights_only=True)
-        if recorder.best is None:
-            raise InputError(
-                f"Training stopped after {len(recorder.rows)} epoch(s), before there was a "
-                f"network to test (finetune.start_epoch is {experiment.finetune.start_epoch})."
+        trainer: Any = self.trainer
+        if self.start_from:  # the optimizer has its rate, and a new search would forget the run
+            trainer.callbacks = [
+                c for c in trainer.callbacks if not isinstance(c, LearningRateFinder)
+            ]
+        with blaming_settings("Lightning cannot go on"):
+            trainer.fit(
+                self.task, datamodule=self.data, ckpt_path=self.start_from, weights_only=True
             )
-        of_last_epoch = describe_model(model)
-        result = {"format": RESULT_FORMAT, "name": experiment.config.name, "seed": experiment.seed}
-        result |= self._score("best") or {}
-        if pretrained := self._score("pretrained"):
-            result["pretrained"] = {
-                split: {key: value for key, value in scores.items() if key != "confusion_matrix"}
-                for split, scores in pretrained.items()
-            }
-        result |= {"best_epoch": recorder.best["epoch"], "epochs": len(recorder.rows)}
+        if self.recorder.best is None:
+            raise InputError(
+                f"Training stopped after {len(self.recorder.rows)} epoch(s), before there was a "
+                f"network to test (finetune.start_epoch is {self.finetune.start_epoch})."
+            )
+        of_last_epoch, config = describe_model(self.task), self.config
+        result: Any = {"format": RESULT_FORMAT, "name": config.name, "seed": config.seed_everything}
+        result |= self._score("best")
+        with suppress(
+            InputError
+        ):  # weights from elsewhere, which cannot be scored as what they are
+            result["pretrained"] = self._score("pretrained")
+            result["pretrained"].get("test", {}).pop("confusion_matrix", None)
+        result |= {"best_epoch": self.recorder.best["epoch"], "epochs": len(self.recorder.rows)}
         timing = {
             "seconds": time.perf_counter() - self.started,
-            "epoch_seconds": recorder.seconds,
+            "epoch_seconds": self.recorder.seconds,
         }
         return result | of_last_epoch | describe_setting(trainer) | {"time": timing}
 
-    def _score(self, name: str) -> dict[str, Any] | None:
+    def _score(self, name: str) -> dict[str, Any]:
         """Validate and test one of the run's checkpoints, which only the first rank can read."""
-        path, trainer = self.folder.checkpoint(name), self.trainer
-        state = None
-        if trainer.is_global_zero and path.exists():
-            checkpoint = read_checkpoint(path)
-            state = {key: checkpoint[key] for key in ("state_dict", "rankpool")}
-        if (state := trainer.strategy.broadcast(state)) is None:
-            return None
-        self.experiment.model.restore(state)
-        return score(trainer, self.experiment, ("val", "test"))
+        path, state, task = self.folder.checkpoint(name), None, self.task
+        if self.trainer.is_global_zero and path.exists():
+            saved = read_checkpoint(path, own=name in self.recorder.written)
+            state = {
+                key: saved[key]
+                for key in saved.keys() & {"state_dict", "rankpool", "hyper_parameters"}
+            }
+        if (state := self.trainer.strategy.broadcast(state)) is None:
+            raise InputError(f"There is no checkpoint at {path}")
+        if name == "pretrained" and self.finetune.weights_from:
+            task = restore_task(self.config, state)
+        else:
+            task.restore(state)
+        return score(self.trainer, task, self.data, ("val", "test"))
 
     def _write(self, result: dict[str, Any]) -> None:
         self.recorder.write_tables()
-        start_epoch = self.experiment.finetune.start_epoch
-        plot_trajectories(self.trajectories.history, start_epoch, self.folder.path)
+        if self.trajectories.history:
+            self.trajectories.plot(self.folder.picture)
         log_result(self.trainer, result)
-        write_class_tables(result.get("test", {}), self.folder.path)
+        write_class_tables(result.get("test", {}), self.folder)
         write_json(self.folder.result, result)  # last, because it marks the run as finished
+
+
+def _schedule(config: Config) -> PretrainThenFinetune:
+    settings = dict(config.finetune)
+    if settings["start_epoch"] is None and not settings["weights_from"]:
+        settings |= {
+            "lr": None,
+            "pool_lr": None,
+        }  # a two-phase config, with its second switched off
+    elif config.trainer["fast_dev_run"]:
+        settings["start_epoch"] = 0
+    return PretrainThenFinetune(**settings)

@@ -8,13 +8,12 @@ import torch
 from lightning.pytorch import Trainer
 
 from rankpool.callbacks import WeightTrajectories
+from rankpool.config.settings import Config
 from rankpool.files import replacing
 from rankpool.pooling import parameter_groups
 from rankpool.pooling.awp import awp_layers
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.folder import RunFolder
+from rankpool.run_folder import RunFolder
 from rankpool.runs.recorder import RunRecorder
-from rankpool.runs.settings import flatten
 from rankpool.tasks import Classifier, MatchingNetwork, Task
 from rankpool.tasks.checkpoints import read_checkpoint
 
@@ -25,18 +24,16 @@ _UNUSED_WHILE_PRETRAINING = (
 )
 
 
-def pretraining_identity(experiment: Experiment) -> str | None:
-    """Text that is equal for prepared experiments that pretrain alike, given the same seed.
+def pretraining_identity(config: Config, model: Task) -> str | None:
+    """Text that is equal for built tasks that pretrain alike, given the same seed.
 
     It is None where that cannot be known, as a user's task or callback may act on the pooling.
     """
-    if not experiment.finetune.start_epoch:
-        return None
-    settings, model = flatten(experiment.settings()), experiment.model
-    layers = awp_layers(model)
+    settings, layers = dict(config.flat), awp_layers(model)
     _, pooling = parameter_groups(model)
     if (
-        settings["model.pool"] not in ("max", "awp")
+        not settings["finetune.start_epoch"]
+        or settings.get("model.pool") not in ("max", "awp")
         or set(pooling["params"]) - {layer.logits for layer in layers}
         or type(model) not in (Classifier, MatchingNetwork)
         or settings["trainer.callbacks"]
@@ -73,9 +70,12 @@ def _with_own_pooling(checkpoint: dict[str, Any], model: Task) -> dict[str, Any]
     network, pooling = checkpoint["optimizer_states"][0]["param_groups"]
     pooling["params"] = [len(network["params"]) + index for index in range(len(logits))]
     trajectories = WeightTrajectories()
-    for _ in range(-1, checkpoint["epoch"] + 1):
-        trajectories.record(model)
+    for epoch in range(-1, checkpoint["epoch"] + 1):
+        trajectories.record(model, epoch)
+    trajectories.switch = checkpoint["epoch"] + 1
     checkpoint["callbacks"][trajectories.state_key] = trajectories.state_dict()
     checkpoint["hyper_parameters"] = dict(model.hparams)
+    for layer in awp_layers(model):
+        layer.pretraining = True
     model.on_save_checkpoint(checkpoint)
     return checkpoint

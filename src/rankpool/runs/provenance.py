@@ -12,11 +12,12 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
+from rankpool import __version__
 from rankpool.ops import default_backend
 from rankpool.pooling import learned_values, named_pools
 from rankpool.tasks import Task
 
-_PACKAGES = ("rankpool", "torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
+_PACKAGES = ("torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
 
 
 def rank_position(weights: Tensor) -> float:
@@ -53,7 +54,8 @@ def describe_setting(trainer: Trainer) -> dict[str, Any]:
     return {
         "backend": default_backend(device),
         "precision": trainer.precision,
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in _PACKAGES},
+        "versions": {"python": platform.python_version(), "rankpool": __version__}
+        | {package: version(package) for package in _PACKAGES},
         "git_commit": _git_commit(),
         "hardware": hardware,
         "finished": datetime.now(UTC).isoformat(timespec="seconds"),

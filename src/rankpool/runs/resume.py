@@ -1,42 +1,76 @@
-"""Checking that a resumed run is still the same run."""
+"""Making a resumed run the same run."""
 
-import argparse
-from collections.abc import Sequence
+import random
+from typing import Any
 
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from rankpool.config.resolve import resolve
+from rankpool.config.settings import FREE_SETTINGS, Config, Settings, as_list
+from rankpool.data import ImageData
 from rankpool.errors import InputError
-from rankpool.runs.experiment import Experiment
-from rankpool.runs.folder import RunFolder
-from rankpool.runs.settings import FREE_SETTINGS, flatten
-from rankpool.tasks.checkpoints import read_checkpoint
+from rankpool.run_folder import RunFolder
+from rankpool.runs.recorder import RunRecorder
+from rankpool.seeding import derive_seed
 
 
-def resumed_folder(args: Sequence[str]) -> RunFolder | None:
-    parser = argparse.ArgumentParser("rankpool fit", add_help=False, allow_abbrev=False)
-    parser.add_argument("--resume")
-    path = parser.parse_known_args(args)[0].resume
-    return None if path is None else RunFolder.existing(path)
-
-
-def resumed_experiment(folder: RunFolder, args: Sequence[str]) -> Experiment:
-    """The run's own experiment, with those flags that do not conflict with it."""
-    own = [f"--config={folder.config}"]
-    saved, experiment = Experiment(own), Experiment([*own, *args])
-    before, after = flatten(saved.settings()), flatten(experiment.settings())
+def resumed_config(folder: RunFolder, configs: Any, settings: Settings) -> Config:
+    """The run's own config, with those settings that do not conflict with it."""
+    config = resolve([folder.config, *as_list(configs)], settings)
+    before, after = resolve(folder.config, {"plugins": config.plugins}).flat, config.flat
     conflicts = [
         f"{key} is {before.get(key)} in the run and {after.get(key)} now"
         for key in before | after
         if before.get(key) != after.get(key) and not key.startswith(FREE_SETTINGS)
     ]
-    config = experiment.config
     if config.run_dir and RunFolder.new(config.run_dir, "").path.resolve() != folder.path.resolve():
         conflicts.append(f"--run_dir {config.run_dir} is another folder")
     if config.ckpt_path:
         conflicts.append("--ckpt_path starts a new run")
-    if folder.checkpoint("last").exists():
-        finished = read_checkpoint(folder.checkpoint("last"))["epoch"] + 1
-        if 0 <= (config.trainer.max_epochs or finished) < finished:
-            limit = config.trainer.max_epochs
-            conflicts.append(f"trainer.max_epochs is {limit}, but {finished} epochs are done")
+    limit, done = after["trainer.max_epochs"], folder.epochs_done()
+    if limit != before["trainer.max_epochs"] and 0 <= (limit or done) < done:
+        conflicts.append(f"trainer.max_epochs is {limit}, but {done} epochs are done")
     if conflicts:
         raise InputError(f"Cannot resume {folder.path}: {'; '.join(conflicts)}.")
-    return experiment
+    return config
+
+
+class ExactResume(Callback):
+    """Makes each epoch's steps the same, whether or not the run was stopped before it."""
+
+    def __init__(self, seed: int, recorder: RunRecorder) -> None:
+        self.seed, self.recorder = seed, recorder
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # With max_steps, Lightning would take the restored epoch for unfinished and end it twice.
+        self._max_steps, trainer.fit_loop.epoch_loop.max_steps = trainer.max_steps, -1
+        self._first_epoch = len(self.recorder.rows)
+        self._reseed(trainer, self._first_epoch)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.fit_loop.epoch_loop.max_steps = self._max_steps
+        # Lightning steps on a plateau after the epoch's checkpoint, which then lacks that step.
+        for config in trainer.lr_scheduler_configs:
+            scheduler: Any = config.scheduler
+            due = self._first_epoch // config.frequency
+            if (
+                config.reduce_on_plateau
+                and config.interval == "epoch"
+                and scheduler.last_epoch < due
+            ):
+                scheduler.step(np.float32(self.recorder.rows[-1][str(config.monitor)]))
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Lightning has already begun a first epoch's DataLoader, with the draws that it needs.
+        is_ours = isinstance(trainer.datamodule, ImageData)  # type: ignore[attr-defined]
+        if is_ours or trainer.current_epoch > self._first_epoch:
+            self._reseed(trainer, trainer.current_epoch)
+
+    def _reseed(self, trainer: Trainer, epoch: int) -> None:
+        """Dropout, random pools and users' code then need no saved state."""
+        seed = derive_seed(self.seed, "epoch", epoch, trainer.global_rank)
+        torch.manual_seed(seed)
+        np.random.seed(seed)
+        random.seed(seed)

@@ -3,37 +3,23 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import wandb
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 
+from rankpool.config.settings import Config
 from rankpool.errors import InputError
-from rankpool.runs.folder import RunFolder
+from rankpool.run_folder import RunFolder
 
 # W&B's confusion chart has a row for every pair of classes.
 MOST_CHARTED_CLASSES = 100
 
 
-@dataclass
-class Tracking:
-    """Where the run appears in W&B. `--trainer.logger=false` turns W&B off.
-
-    Args:
-        project: By default `WANDB_PROJECT`, or else "rankpool".
-        entity: The user or team.
-        group: Runs with one group are shown together.
-        name: By default the experiment, the pooling and the seed.
-        tags: Labels to filter by.
-    """
-
-    project: str | None = None
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    tags: list[str] | None = None
+def uses_wandb(config: Config) -> bool:
+    return config.trainer["logger"] in (None, True) and not config.trainer["fast_dev_run"]
 
 
 def wandb_run(trainer: Trainer) -> wandb.Run | None:
@@ -53,24 +39,27 @@ def _mode() -> Any:
 
 
 @contextmanager
-def tracked(trainer: Trainer, folder: RunFolder, tracking: Tracking, name: str) -> Iterator[None]:
+def tracked(
+    trainer: Trainer, folder: RunFolder, config: Config, suffix: str = ""
+) -> Iterator[None]:
     """Give the trainer a `WandbLogger` that writes into the run folder, and end its run after."""
-    if not trainer.is_global_zero:
-        trainer.logger = WandbLogger()  # inert, but every rank must take the same branches
+    if not (uses_wandb(config) and trainer.is_global_zero):
+        if uses_wandb(config):
+            trainer.logger = WandbLogger()  # inert, but every rank must take the same branches
         yield
         return
     os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    place: Any = {
+        "name": config.run_name + suffix,
+        "project": os.getenv("WANDB_PROJECT", "rankpool"),
+    }
     try:
         mode = _mode()
         trainer.logger = logger = WandbLogger(
-            name=tracking.name or name,
+            **place | {key: value for key, value in config.wandb.items() if value},
             save_dir=folder.path,
             id=folder.wandb_id(preferred=os.environ.get("WANDB_RUN_ID")),  # a sweep agent's
-            project=tracking.project or os.environ.get("WANDB_PROJECT", "rankpool"),
-            entity=tracking.entity,
-            group=tracking.group,
-            tags=tracking.tags,
             mode=mode,
             resume="allow" if mode == "online" else None,
             settings=wandb.Settings(console="off"),
@@ -84,6 +73,8 @@ def tracked(trainer: Trainer, folder: RunFolder, tracking: Tracking, name: str) 
     try:
         yield
         exit_code = 0
+        if not run.offline:
+            print(f"W&B: {run.url}")
     finally:
         run.finish(exit_code)
 
@@ -115,15 +106,8 @@ def _class_charts(scores: dict[str, Any]) -> dict[str, Any]:
     table = wandb.Table(columns=["class", "accuracy"], data=rows)
     charts = {"test/class_accuracy": wandb.plot.bar(table, "class", "accuracy", "Test accuracy")}
     if len(classes) <= MOST_CHARTED_CLASSES:
-        truths, predictions = zip(
-            *(
-                (truth, predicted)
-                for truth, row in enumerate(scores["confusion_matrix"])
-                for predicted, count in enumerate(row)
-                for _ in range(count)
-            ),
-            strict=True,
-        )
+        cells = np.repeat(np.arange(len(classes) ** 2), np.ravel(scores["confusion_matrix"]))
+        truths, predictions = (part.tolist() for part in np.divmod(cells, len(classes)))
         charts["test/confusion_matrix"] = wandb.plot.confusion_matrix(
             y_true=truths, preds=predictions, class_names=classes
         )

@@ -8,11 +8,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
+from rankpool.config.settings import Settings, value_text
 from rankpool.errors import InputError
+from rankpool.run_folder import SHIFTS
 from rankpool.studies.folder import Run, Status, Study, differences
-from rankpool.studies.plan import REFERRING, Cell, Settings, value_text
+from rankpool.studies.plan import REFERRING, Cell
 from rankpool.studies.statistics import Comparison, compare
+
+# The figures of a run, by their columns in `runs.csv`, and their paths in `result.json`.
+_ALWAYS = {name.replace(".", "_"): name for name in ("val.accuracy", "test.accuracy", "test.loss")}
+FIGURES = {
+    **_ALWAYS,
+    **{
+        n.replace(".", "_"): n
+        for n in ("val.loss", "pretrained.test.accuracy", "pretrained.test.loss")
+    },
+    **{f"shift{n}_{k}": f"test.shift{n}_{k}" for n in SHIFTS for k in ("accuracy", "consistency")},
+    **{name: name for name in ("best_epoch", "epochs", "parameters", "epoch_seconds")},
+}
 
 
 @dataclass
@@ -34,11 +49,11 @@ class Record:
         return cls(run, status, run.saved_settings() or {}, result)
 
     def figure(self, name: str) -> float:
-        """A number from the result by its path, such as `test.accuracy`, or NaN."""
+        """A number from the result by its name in `FIGURES`, or NaN."""
         if name == "epoch_seconds":  # the median leaves out the first epoch's compilation
             return float(np.median(self.result.get("time", {}).get(name) or math.nan))
         value: Any = self.result
-        for key in name.split("."):
+        for key in FIGURES[name].split("."):
             value = (value or {}).get(key)
         return math.nan if value is None else value
 
@@ -103,7 +118,7 @@ class Analysis:
     def records(self) -> list[Record]:
         return [r for groups in self.groups.values() for group in groups for r in group.records]
 
-    @property
+    @cached_property
     def grid_keys(self) -> list[str]:
         return list(dict.fromkeys(key for cell in self.study.plan.cells for key in cell.grid))
 
@@ -115,35 +130,69 @@ class Analysis:
 
     @cached_property
     def accuracy(self) -> dict[str, Comparison]:
-        return {} if self.is_search else self.against_baseline("test.accuracy")
+        return {} if self.is_search else self.against_baseline("test_accuracy")
 
     @cached_property
     def loss(self) -> dict[str, Comparison]:
-        return self.against_baseline("test.loss")
+        return self.against_baseline("test_loss")
 
     def against_baseline(self, name: str) -> dict[str, Comparison]:
-        baseline = self.chosen[self.baseline]
-        pairs = {
-            arm: (group.scores(name), baseline.scores(name))
-            for arm, group in self.chosen.items()
-            if arm != self.baseline
-        }
-        comparisons = compare(pairs, higher_is_better=not name.endswith("loss"))
-        for arm, comparison in comparisons.items():
-            # The seeds that survive flatter an arm, so one that diverged cannot win.
-            winner = {"better": self.chosen[arm], "worse": baseline}.get(comparison.verdict)
-            if winner and winner.count("diverged"):
-                comparisons[arm] = replace(comparison, verdict="inconclusive")
-        return comparisons
+        return against_baseline(self.runs, name, self.baseline)
 
     def against_pretrained(self, name: str) -> dict[str, Comparison]:
-        """Each two-phase arm against its own networks at the switch."""
-        pairs = {
-            arm: (group.scores(name), before)
-            for arm, group in self.chosen.items()
-            if (before := group.scores(f"pretrained.{name}"))
-        }
-        return compare(pairs, higher_is_better=not name.endswith("loss"))
+        return against_pretrained(self.runs, name)
+
+    def grid_values(self, cell: Cell) -> dict[str, Any]:
+        own = {k: v if isinstance(v, int | float) else value_text(v) for k, v in cell.grid.items()}
+        return {key: own.get(key) for key in self.grid_keys}
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        """A row for every run, finished or not. `chosen` marks those that stand for their arm."""
+
+        def row(record: Record) -> dict[str, Any]:
+            run, positions = record.run, record.result.get("rank_positions", {})
+            return (
+                {"arm": run.cell.arm, "seed": run.seed}
+                | {name: record.figure(name) for name in _ALWAYS}
+                | self.grid_values(run.cell)
+                | {"status": record.status, "chosen": self.chosen[run.cell.arm].cell is run.cell}
+                | {name: record.figure(name) for name in FIGURES}
+                | {
+                    "folder": run.folder.path.relative_to(run.study).as_posix(),
+                    "error": run.error(),
+                }
+                | {f"position/{layer}": position for layer, position in positions.items()}
+            )
+
+        table = pd.DataFrame(map(row, self.records), dtype=object).fillna(math.nan)
+        unknown = [name for name in FIGURES.keys() - _ALWAYS if table[name].isna().all()]
+        return table.drop(columns=unknown).infer_objects()
+
+
+def against_baseline(runs: pd.DataFrame, column: str, baseline: str) -> dict[str, Comparison]:
+    """Each arm in a table like `runs.csv` against the baseline."""
+    scores = _by_seed(runs, column)
+    pairs = {arm: (own, scores[baseline]) for arm, own in scores.items() if arm != baseline}
+    comparisons = compare(pairs, higher_is_better=not column.endswith("loss"))
+    diverged = set(runs.arm[runs.chosen & (runs.status == "diverged")])
+    for arm, comparison in comparisons.items():
+        # The seeds that survive flatter an arm, so one that diverged cannot win.
+        if {"better": arm, "worse": baseline}.get(comparison.verdict) in diverged:
+            comparisons[arm] = replace(comparison, verdict="inconclusive")
+    return comparisons
+
+
+def against_pretrained(runs: pd.DataFrame, column: str) -> dict[str, Comparison]:
+    """Each two-phase arm against its own networks at the switch."""
+    after, before = _by_seed(runs, column), _by_seed(runs, f"pretrained_{column}")
+    pairs = {arm: (after[arm], own) for arm, own in before.items() if own}
+    return compare(pairs, higher_is_better=not column.endswith("loss"))
+
+
+def _by_seed(runs: pd.DataFrame, column: str) -> dict[Any, dict[Any, float]]:
+    arms = runs[runs.chosen].set_index("seed").groupby("arm", sort=False)
+    return {arm: own[column].dropna().to_dict() if column in own else {} for arm, own in arms}
 
 
 def choose(groups: Sequence[Group]) -> Group:
@@ -152,17 +201,17 @@ def choose(groups: Sequence[Group]) -> Group:
     Points are compared on the seeds that all of them finished. One that diverged on any seed is
     passed over while another did not.
     """
-    scored = [group for group in groups if group.scores("val.accuracy")]
+    scored = [group for group in groups if group.scores("val_accuracy")]
     candidates = [group for group in scored if not group.count("diverged")] or scored
     if not candidates:
         return groups[0]
-    shared = set.intersection(*(set(group.scores("val.accuracy")) for group in candidates))
+    shared = set.intersection(*(set(group.scores("val_accuracy")) for group in candidates))
 
     def mean(group: Group, name: str) -> float:
         values = [r.figure(name) for r in group.finished if r.run.seed in shared or not shared]
         return round(float(np.mean(values)), 12)
 
-    return max(candidates, key=lambda g: (mean(g, "val.accuracy"), -mean(g, "val.loss")))
+    return max(candidates, key=lambda g: (mean(g, "val_accuracy"), -mean(g, "val_loss")))
 
 
 def _require_alike(group: Group) -> None:

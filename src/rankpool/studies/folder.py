@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rankpool.errors import InputError, require_readable_format
+from rankpool.checks import check_format
+from rankpool.config.files import read_yaml
+from rankpool.config.settings import FREE_SETTINGS, Settings, as_flags, flatten, read_flags
+from rankpool.errors import InputError
 from rankpool.files import write_json
-from rankpool.runs.folder import RunFolder, has_contents, locked
-from rankpool.runs.settings import FREE_SETTINGS, flatten
-from rankpool.runs.yaml_files import read_yaml
-from rankpool.studies.plan import Cell, Plan, Settings
+from rankpool.run_folder import RunFolder, has_contents, locked
+from rankpool.studies.plan import Cell, Plan
 
 STUDY_FORMAT = 1
 Status = Literal["finished", "diverged", "failed", "unfinished"]
@@ -37,10 +38,6 @@ class Run:
     def label(self) -> str:
         return f"{self.cell.label}, seed {self.seed}"
 
-    @property
-    def failure(self) -> Path:
-        return self.folder.path / "failure.json"
-
     def status(self) -> Status:
         if self.folder.result.exists():
             return "finished"
@@ -50,20 +47,16 @@ class Run:
         return self._failure().get("error", "")
 
     def record_failure(self, status: Status, error: str, traceback: str = "") -> None:
-        write_json(self.failure, {"status": status, "error": error, "traceback": traceback})
+        write_json(self.folder.failure, {"status": status, "error": error, "traceback": traceback})
 
     def _failure(self) -> dict[str, Any]:
-        return _read_json(self.failure) if self.failure.exists() else {}
+        return _read_json(self.folder.failure) if self.folder.failure.exists() else {}
 
     def saved_settings(self) -> Settings | None:
         """The flattened config of a run that has started."""
         if not self.folder.config.exists():
             return None
         return flatten(read_yaml(self.folder.config))
-
-    def epochs_done(self) -> int:
-        metrics = self.folder.path / "metrics.csv"
-        return metrics.read_bytes().count(b"\n") - 1 if metrics.exists() else 0
 
 
 @dataclass
@@ -86,9 +79,11 @@ class Study:
         if not file.is_file():
             raise InputError(f"{path} is not a study's folder: it has no study.json")
         saved = _read_json(file)
-        require_readable_format(file, saved["format"], STUDY_FORMAT)
+        check_format(file, saved["format"], STUDY_FORMAT)
         cells = [Cell(**cell) for cell in saved["plan"]["cells"]]
-        plan = Plan(**saved["plan"] | {"cells": cells})
+        plan = Plan(
+            **saved["plan"] | {"cells": cells, "flags": read_flags(saved["plan"]["flags"])[0]}
+        )
         return cls(path, plan, saved["threads"], saved["full_epochs"])
 
     @classmethod
@@ -101,8 +96,9 @@ class Study:
         return None
 
     def write(self) -> None:
-        content = {"format": STUDY_FORMAT} | asdict(self)
+        content: Any = {"format": STUDY_FORMAT} | asdict(self)
         del content["path"]
+        content["plan"]["flags"] = as_flags(self.plan.flags)
         write_json(self.path / "study.json", content)
 
 

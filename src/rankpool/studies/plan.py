@@ -1,16 +1,14 @@
 """What a study asks for: its arms, their grid values and the seeds."""
 
 import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from rankpool.config.settings import Settings, value_text
 from rankpool.errors import InputError
-
-# Settings under the names of `rankpool fit`'s flags, such as {"model.pool": "avg"}.
-Settings = dict[str, Any]
 
 # With the value `arm:NAME`, these take that arm's run of the same seed.
 REFERRING = ("finetune.weights_from", "finetune.pool_weights_from")
@@ -55,24 +53,18 @@ class Plan:
     name: str
     cells: list[Cell]
     settings: Settings = field(default_factory=dict)
-    flags: list[str] = field(default_factory=list)
+    flags: Settings = field(default_factory=dict)
     note: str = ""
     baseline: str | None = None
 
     def own_settings(self, cell: Cell) -> Settings:
-        return self.settings | cell.overrides | cell.grid
+        return self.settings | self.flags | cell.overrides | cell.grid
 
-    def config_arguments(self, cell: Cell) -> list[str]:
-        settings = self.own_settings(cell)
-        return as_flags({"config": settings["config"]}) if "config" in settings else []
-
-    def arguments(self, cell: Cell) -> list[str]:
-        """The arguments of `rankpool fit` that all of the cell's runs share."""
-        shared, own = (
-            as_flags({key: value for key, value in settings.items() if key != "config"})
-            for settings in (self.settings, cell.overrides | cell.grid)
-        )
-        return [*self.config_arguments(cell), *shared, *self.flags, *own]
+    def layers(self, cell: Cell) -> list[Any]:
+        """The arguments of `resolve` that all of the cell's runs share."""
+        layers = (self.settings, self.flags, cell.overrides | cell.grid)
+        others = ({key: layer[key] for key in layer if key != "config"} for layer in layers)
+        return [self.own_settings(cell).get("config"), *others]
 
     def sources(self, cell: Cell) -> dict[str, Cell]:
         """The cells whose runs this one starts from, by the setting that names each."""
@@ -93,31 +85,24 @@ class Plan:
 
     def ordered(self) -> list[Cell]:
         """The cells, each after those that it starts from."""
-        order: dict[str, Cell] = {}
-
-        def visit(cell: Cell, chain: list[str]) -> None:
-            if cell.label in chain:
-                circle = " -> ".join([*chain, cell.label])
-                raise InputError(f"Arms cannot start from each other in a circle: {circle}")
-            if cell.folder not in order:
-                for source in self.sources(cell).values():
-                    visit(source, [*chain, cell.label])
-                order[cell.folder] = cell
-
-        for cell in self.cells:
-            visit(cell, [])
-        return list(order.values())
+        cells = {cell.folder: cell for cell in self.cells}
+        graph = {
+            key: [s.folder for s in self.sources(cell).values()] for key, cell in cells.items()
+        }
+        try:
+            return [cells[key] for key in TopologicalSorter(graph).static_order()]
+        except CycleError as error:
+            circle = " -> ".join(cells[key].label for key in error.args[1])
+            raise InputError(f"Arms cannot start from each other in a circle: {circle}") from None
 
     def check(self, may_set: Sequence[str] = ()) -> None:
         """Refuse what no experiment could make right."""
         require_few_enough(sum(len(cell.seeds) for cell in self.cells))
-        flagged = [flag[2:].partition("=")[0] for flag in self.flags if flag.startswith("--")]
-        for key in [*flagged, *(key for cell in self.cells for key in self.own_settings(cell))]:
+        for key in (key for cell in self.cells for key in self.own_settings(cell)):
             if key in _RESERVED and key not in may_set:
                 raise InputError(f"A study cannot set {key}: {_RESERVED[key]}.")
-        for key in flagged:
-            name = key.replace(".init_args.", ".")
-            if all(name in cell.overrides | cell.grid for cell in self.cells):
+        for key in self.flags:
+            if all(key in cell.overrides | cell.grid for cell in self.cells):
                 raise InputError(
                     f"--{key} would have no effect, because every arm sets it or has a grid over "
                     "it. Choose arms with --pools, and a grid's values with --grid."
@@ -127,23 +112,6 @@ class Plan:
 def require_few_enough(runs: int) -> None:
     if runs > MOST_RUNS:
         raise InputError(f"That makes {runs:,} runs, and a study takes up to {MOST_RUNS:,}.")
-
-
-def as_flags(settings: Mapping[str, Any]) -> list[str]:
-    flags = []
-    for key, value in settings.items():
-        values = value if isinstance(value, list) else [value]
-        if key == "plugins":
-            flags += ["--plugins", *map(str, values)]
-        elif key == "config":
-            flags += [f"--config={name}" for name in values]
-        else:
-            flags.append(f"--{key}={value_text(value)}")
-    return flags
-
-
-def value_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def grid_text(grid: Mapping[str, Any], separator: str = ", ") -> str:

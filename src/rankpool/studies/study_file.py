@@ -1,43 +1,34 @@
 """From a study file and command-line options to a plan."""
 
 import itertools
-import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from rankpool.config.files import find_config, read_yaml
+from rankpool.config.settings import Settings, as_list, as_plain, flatten, value_text
 from rankpool.errors import InputError
-from rankpool.runs.settings import flatten
-from rankpool.runs.shipped import find_config
-from rankpool.runs.yaml_files import EXPONENT, read_yaml
-from rankpool.studies.plan import Cell, Plan, Settings, require_few_enough, value_text
+from rankpool.studies.plan import Cell, Plan, require_few_enough
 
 DEFAULT_POOLS = ("max", "avg", "awp")
 DEFAULT_SEEDS = 5
 _KEYS = ("config", "settings", "arms", "grid", "seeds", "note")
 
 
-def _as_json_data(value: Any) -> Any:
-    """What `study.json` will give back: names such as 1 become text, as do dates."""
-    return json.loads(json.dumps(value, default=str))
-
-
 def create_plan(
-    file: str | None,
-    configs: Sequence[str] | None = None,
-    arms: str | None = None,
-    grids: Sequence[str] = (),
-    seeds: str | None = None,
-    flags: Sequence[str] = (),
+    file: str | Path | None,
+    configs: Any = None,
+    arms: str | Sequence[str] | None = None,
+    grid: Mapping[str, Any] | None = None,
+    seeds: Any = None,
+    flags: Mapping[str, Any] | None = None,
     note: str | None = None,
 ) -> Plan:
     """Combine a study file, if there is one, with the options that replace parts of it."""
     path = find_config(file, "study") if file else None
-    study = _as_json_data(read_yaml(path)) if path else {}
+    study = as_plain(read_yaml(path)) if path else {}  # as `study.json` will give it back
     for key in study:
         if key not in _KEYS:
             raise InputError(
@@ -46,9 +37,9 @@ def create_plan(
             )
     shared = _mapping(study.get("settings"), "settings")
     shared |= {"config": study["config"]} if study.get("config") else {}
-    settings = _settings(shared, path) | ({"config": list(configs)} if configs else {})
-    shared_grid, flagged_grid = _grid(study.get("grid")), _flagged_grid(grids)
-    seed_list = parse_seeds(study.get("seeds", DEFAULT_SEEDS) if seeds is None else seeds)
+    settings = _settings(shared, path) | ({"config": as_plain(as_list(configs))} if configs else {})
+    shared_grid, flagged_grid = _grid(study.get("grid")), _grid(as_plain(grid))
+    seed_list = parse_seeds(study.get("seeds", DEFAULT_SEEDS) if seeds is None else as_plain(seeds))
 
     cells: list[Cell] = []
     for name, arm in _chosen_arms(study.get("arms"), arms).items():
@@ -67,7 +58,8 @@ def create_plan(
     name = (path or Path(settings.get("config", ["digits"])[0])).stem
     # A single arm is there to join those of an earlier command, whose baseline stays.
     baseline = cells[0].arm if cells[0].arm != cells[-1].arm else None
-    plan = Plan(name, cells, settings, list(flags), note or str(study.get("note") or ""), baseline)
+    note = note or str(study.get("note") or "")
+    plan = Plan(name, cells, settings, flatten(as_plain(flags or {})), note, baseline)
     plan.check()
     return plan
 
@@ -91,13 +83,13 @@ def parse_seeds(value: Any) -> list[int]:
     return sorted(seeds)
 
 
-def _chosen_arms(listed: Any, chosen: str | None) -> dict[str, dict[str, Any]]:
+def _chosen_arms(listed: Any, chosen: str | Sequence[str] | None) -> dict[str, dict[str, Any]]:
     """A name that the file does not define, or gives no settings, is a pooling."""
     defined = {} if isinstance(listed, list) else _mapping(listed, "arms")
     if chosen is None:
         names = [value_text(name) for name in listed or DEFAULT_POOLS]
     else:
-        names = [name.strip() for name in chosen.split(",") if name.strip()]
+        names = [name.strip() for name in ",".join(as_list(chosen)).split(",") if name.strip()]
     if not names or not all(name.strip() for name in names):
         raise InputError("A study needs arms, and each needs a name: --pools max,avg,awp")
     _require_distinct(names, "arm")
@@ -110,17 +102,10 @@ def _chosen_arms(listed: Any, chosen: str | None) -> dict[str, dict[str, Any]]:
 
 
 def _settings(nested: dict[str, Any], file: Path | None) -> Settings:
-    settings = _flat(nested)
+    settings = flatten(nested)
     for key in settings.keys() & {"config", "plugins"}:
-        names = settings[key] if isinstance(settings[key], list) else [settings[key]]
-        settings[key] = [_beside(file, str(name)) for name in names]
+        settings[key] = [_beside(file, str(name)) for name in as_list(settings[key])]
     return settings
-
-
-def _flat(nested: dict[str, Any]) -> Settings:
-    flat = {key.replace(".init_args.", "."): value for key, value in flatten(nested).items()}
-    # A class must be chosen before its arguments are given.
-    return dict(sorted(flat.items(), key=lambda item: not item[0].endswith("class_path")))
 
 
 def _beside(file: Path | None, name: str) -> str:
@@ -129,24 +114,12 @@ def _beside(file: Path | None, name: str) -> str:
 
 
 def _grid(value: Any) -> dict[str, list[Any]]:
-    grid = _flat(_mapping(value, "grid"))
+    grid = flatten(_mapping(value, "grid"))
     for key, values in grid.items():
         if not isinstance(values, list) or not values:
             raise InputError(f"The grid over {key} needs a list of values, not {values!r}.")
         _require_distinct([value_text(item) for item in values], f"{key} value")
     return grid
-
-
-def _flagged_grid(options: Sequence[str]) -> dict[str, list[Any]]:
-    grid = {}
-    for option in options:
-        key, _, values = option.partition("=")
-        try:
-            items = _as_json_data(yaml.safe_load(f"[{values}]"))
-        except yaml.YAMLError:
-            raise InputError(f"--grid takes SETTING=VALUE,VALUE,..., not {option!r}.") from None
-        grid[key.strip()] = [float(v) if EXPONENT.fullmatch(str(v)) else v for v in items]
-    return _grid(grid)
 
 
 def _mapping(value: Any, what: str) -> dict[str, Any]:

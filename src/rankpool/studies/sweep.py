@@ -1,6 +1,5 @@
 """Running a W&B sweep file locally. Its trials become the cells of a study."""
 
-import argparse
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,16 +7,14 @@ from typing import Any
 
 import jsonschema
 import numpy as np
-import pandas as pd
 from wandb.sdk.launch.sweeps.utils import create_sweep_command
 
+from rankpool.config.files import find_config, read_yaml
+from rankpool.config.settings import Settings, read_flags, value_text
 from rankpool.errors import InputError
-from rankpool.runs.shipped import find_config
-from rankpool.runs.yaml_files import read_yaml
-from rankpool.studies import jobs
-from rankpool.studies.execute import Conductor
+from rankpool.studies.execution.conductor import Conductor
 from rankpool.studies.folder import Run, Study, runs_of
-from rankpool.studies.plan import MOST_RUNS, Cell, Plan, Settings, require_few_enough, value_text
+from rankpool.studies.plan import MOST_RUNS, Cell, Plan, require_few_enough
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Valid config keys have changed")  # written for pydantic 1
@@ -43,7 +40,7 @@ class Sweep:
     seed: int = 0
 
     @classmethod
-    def read(cls, file: str, extra_flags: list[str]) -> "Sweep":
+    def read(cls, file: str, extra: Settings) -> "Sweep":
         path = find_config(file, "sweep")
         content = {"metric": {"name": METRICS[0], "goal": "maximize"}} | read_yaml(path)
         cap = content.pop("run_cap", None)  # newer than the schema in `sweeps`
@@ -58,13 +55,10 @@ class Sweep:
                 f"{path} optimises {metric}. Settings are chosen on validation data, so choose "
                 f"from: {', '.join(METRICS)}."
             )
-        parser = argparse.ArgumentParser("rankpool sweep", add_help=False, allow_abbrev=False)
-        parser.add_argument("-c", "--config", action="append")
-        own, flags = parser.parse_known_args(_fit_flags(config.get("command"), path))
-        extra, extra_flags = parser.parse_known_args(extra_flags)
+        flags = read_flags(_fit_flags(config.get("command"), path))[0] | extra
         settings = {f"wandb.{key}": config[key] for key in ("project", "entity") if key in config}
-        settings["config"] = extra.config or own.config or ["digits"]
-        return cls(config, Plan(path.stem, [], settings, [*flags, *extra_flags]))
+        settings["config"] = flags.pop("config", ["digits"])
+        return cls(config, Plan(path.stem, [], settings, flags))
 
     @property
     def metric(self) -> str:
@@ -119,8 +113,8 @@ class Sweep:
             for value in ([] if self.config["method"] == "grid" else parameter.get("values", []))
         ]
         plan = self._plan(trials)
-        resolved = conductor.executor.call(jobs.check_cells, plan, plan.cells)
-        self.seed = resolved[plan.cells[0].folder].settings[_SEED]
+        resolved = conductor.resolve(plan, plan.cells)
+        self.seed = resolved[plan.cells[0].folder].config.seed_everything
 
     def _plan(self, trials: list[Settings]) -> Plan:
         """Each pooling is an arm, so that the report compares their best trials."""
@@ -168,7 +162,7 @@ class Sweep:
             config=config,
             state="finished",
             summaryMetrics={METRICS[0]: scores.get("accuracy"), METRICS[1]: scores.get("loss")},
-            sampledHistory=pd.read_csv(run.folder.path / "metrics.csv").to_dict("records"),
+            sampledHistory=run.folder.read_metrics().to_dict("records"),
         )
 
 

@@ -1,261 +1,242 @@
-"""What the tasks share: the network and its pooling, the optimizer, logging and saved state."""
+"""What the tasks share: the loss, the steps, the optimizer, and building the network."""
 
-import dataclasses
-import math
-import random
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, callbacks
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from rankpool.checks import check_at_least
+from rankpool.classes import ClassConfig
 from rankpool.data import DataSpec, ImageData
-from rankpool.errors import DivergedError, InputError, require_at_least
-from rankpool.networks import configured_network, use_channels_last
+from rankpool.data.foreign import describe_loader
+from rankpool.errors import InputError
+from rankpool.networks import Blueprint, PoolFactory, create_network, list_networks
+from rankpool.networks.blueprint import ORIGINAL
+from rankpool.networks.external import swap_pools
+from rankpool.networks.registry import use_channels_last
 from rankpool.pooling.awp import awp_layers
 from rankpool.seeding import derive_seed, torch_random
-from rankpool.tasks.checkpoints import FORMAT, check_fit, restore_phase, saved_spec
-from rankpool.tasks.optimizers import ClassConfig, create_optimizer, create_scheduler
-from rankpool.tasks.replay import Replay, obstacle
-from rankpool.tasks.scores import Scores
+from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec, with_phase
+from rankpool.tasks.optimizers import create_optimization
+from rankpool.tasks.replay import Replay
+from rankpool.tasks.scores import Columns, Samples, accuracy_and_loss
+
+DEFAULT_POOL = "awp"
+# These copy the network in their own `setup`, which Lightning calls before ours.
+_COPYING = (callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning)
 
 
 class Task(LightningModule):
-    """Base class of the tasks. The network is built once the data is known.
+    """Base class of the tasks. A task's `forward` returns log-probabilities.
 
     Args:
         network: `convnet`, `lenet`, `resnet18`, `conv4`, a name given to `register_network`,
-            `timm/NAME`, `torchvision/NAME`, or a class such as `my_module.MyNet`.
+            `timm/NAME`, `torchvision/NAME`, or a class such as `my_module.MyNet`. It is built
+            once the data is known. In Python also any module, whose pooling is swapped in place.
         network_options: Keywords for the network, such as `pretrained` for timm and torchvision.
-        pool: A name from `rankpool pools`, or `original` for the network's usual pooling.
+        pool: A name from `rankpool pools`, or `original` for the network's usual pooling. By
+            default `awp`, and `original` for a module.
         pool_options: Keywords for the pooling, such as `init`, `sharing` and `frozen` for AWP.
         global_pool: The global method that ends the network. A ResNet's default is `global_awp`
             with `awp`, and otherwise `global_avg`.
         global_pool_options: Keywords for the global pooling.
         pool_lr: Learning rate of the pooling's parameters, which get no weight decay. By
             default the optimizer's.
-        optimizer: Set by `--optimizer`.
-        lr_scheduler: Set by `--lr_scheduler`.
+        optimizer: A `class_path` with `init_args`, or a function of the parameter groups.
+        lr_scheduler: The same, or a function of the optimizer.
         scheduler_interval: How often the scheduler steps.
         cuda_graph: On a GPU, replay the network's passes as CUDA graphs where that is safe.
+        seed: Decides the first weights. By default `seed_everything`'s.
 
     Attributes:
         results: The scores of the latest validation or test.
     """
 
     data_class: type[ImageData] = ImageData
-    spec: DataSpec
+    parts: tuple[str, ...] = ("network",)  # the modules that `create_modules` makes
     network: nn.Module
+    lr: float | None = None  # Lightning's LearningRateFinder leaves its choice here
 
     def __init__(
         self,
-        network: str = "convnet",
+        network: str | nn.Module = "convnet",
         network_options: dict[str, Any] | None = None,
-        pool: str = "awp",
+        pool: str | None = None,
         pool_options: dict[str, Any] | None = None,
         global_pool: str | None = None,
         global_pool_options: dict[str, Any] | None = None,
         pool_lr: float | None = None,
-        optimizer: ClassConfig | None = None,
-        lr_scheduler: ClassConfig | None = None,
+        optimizer: ClassConfig | Callable[..., Any] | None = None,
+        lr_scheduler: ClassConfig | Callable[..., Any] | None = None,
         scheduler_interval: Literal["epoch", "step"] = "epoch",
         cuda_graph: bool = True,
+        seed: int | None = None,
     ) -> None:
         super().__init__()
-        require_at_least(0, pool_lr=pool_lr)
-        self.save_hyperparameters(logger=False)
-        self.seed = torch.initial_seed()
+        check_at_least(0, pool_lr=pool_lr, seed=seed)
+        objects = {"network": network, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
+        self.save_hyperparameters(ignore=[k for k in objects if callable(objects[k])], logger=False)
+        self.hparams["pool"] = pool = pool or (ORIGINAL if callable(network) else DEFAULT_POOL)
+        self.seed = torch.initial_seed() if seed is None else seed
+        self.pools = PoolFactory(
+            pool, pool_options or {}, global_pool, global_pool_options or {}, self.seed
+        )
+        if isinstance(network, nn.Module):
+            swap_pools(network, self.pools, None, **network_options or {})
+            self.network = network
+        self.optimization = optimizer, lr_scheduler, scheduler_interval
+        self.spec: DataSpec | None = None
+        self.trained, self.scored = Samples(), Samples()
         self.results: dict[str, Any] = {}
-        self._replay: Replay | None = None
-        self._steps: list[tuple[Tensor, Tensor, Tensor]] = []
+        self.replay = Replay(cuda_graph)
 
-    # What a task defines, besides `forward`, which returns log-probabilities.
+    # Training.
 
-    def create_modules(self, restoring: bool) -> None:
+    def unpack(self, batch: Any) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Divide a batch into the arguments of `forward`, and the labels."""
         raise NotImplementedError
 
-    def inputs(self, batch: Any) -> tuple[Tensor, ...]:
-        """The arguments of `forward`."""
+    def loss(self, log_probs: Tensor, labels: Tensor) -> Tensor:
+        """What training minimises, from (N, classes) and (N,). Scores stay cross-entropy."""
+        return F.nll_loss(log_probs, labels)
+
+    def penalty(self) -> Tensor | None:
+        """The sum of what the `penalty` methods of the network's layers return."""
+        terms = [term for layer in self._penalised if (term := layer.penalty()) is not None]
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        inputs, labels = self.unpack(batch)
+        log_probs, labels = self.replay(self, *inputs).flatten(0, -2), labels.flatten()
+        loss = self.loss(log_probs, labels)
+        if (penalty := self.penalty()) is not None:
+            loss = loss + penalty
+            self.log("train/penalty", penalty, on_step=False, on_epoch=True, batch_size=len(labels))
+        losses = loss.detach().expand(len(labels))
+        self.trained.update(losses=losses, predicted=log_probs.argmax(1), labels=labels)
+        return loss
+
+    def configure_optimizers(self) -> Any:
+        return create_optimization(self, self.trainer, self.hparams["pool_lr"], *self.optimization)
+
+    def on_train_epoch_start(self) -> None:
+        self.trained.reset()
+        self.replay.refresh(self)
+        groups = self.trainer.optimizers[0].param_groups
+        self.log_dict({f"lr/{group.get('name', i)}": group["lr"] for i, group in enumerate(groups)})
+
+    def on_train_epoch_end(self) -> None:
+        if self.trained.update_called:
+            self._log_scores("train", accuracy_and_loss(self.trained.compute()))
+
+    def teardown(self, stage: str) -> None:
+        self.replay.release()
+
+    # Evaluation.
+
+    def measure(self, batch: Any) -> Columns:
+        """What to keep of each sample for `summarize`."""
+        inputs, labels = self.unpack(batch)
+        log_probs = self(*inputs)
+        losses = -log_probs.gather(-1, labels[..., None])[..., 0]
+        return {"losses": losses, "predicted": log_probs.argmax(-1), "labels": labels}
+
+    def summarize(self, samples: Columns) -> dict[str, Any]:
+        """The scores of a whole split."""
+        return accuracy_and_loss(samples)
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self.scored.update(**self.measure(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        if self.scored.update_called:
+            self.results = self.summarize(self.scored.compute())
+            self._log_scores("test" if self.trainer.testing else "val", self.results)
+            self.scored.reset()
+
+    test_step, on_test_epoch_end = validation_step, on_validation_epoch_end
+
+    def predict_step(self, batch: Any) -> Tensor:
+        return self(batch) if isinstance(batch, Tensor) else self(*self.unpack(batch)[0])
+
+    def _log_scores(self, stage: str, scores: dict[str, Any]) -> None:
+        self.log_dict({f"{stage}/loss": scores["loss"], f"{stage}/acc": scores["accuracy"]})
+
+    # The network, which is built for the data or for a checkpoint.
+
+    def create_modules(self, spec: DataSpec, restoring: bool) -> None:
         raise NotImplementedError
 
-    def test_meters(self, batch: Any) -> dict[str, Any]:
-        """Modules whose `compute` adds to the test scores; `measure` updates them."""
-        return {}
+    def create_network(self, spec: DataSpec, outputs: int | None, restoring: bool) -> nn.Module:
+        name, options = self.hparams["network"], self.hparams["network_options"] or {}
+        blueprint = Blueprint(spec.channels, spec.shape[1:], outputs, self.pools, restoring)
+        return create_network(name, blueprint, **options)
 
-    def measure(self, meters: dict[str, Any], batch: Any, predicted: Tensor) -> None:
-        pass
-
-    # The network and its state.
-
-    def setup(self, stage: str) -> None:
-        self.build_for(self.trainer.datamodule)  # type: ignore[attr-defined]
-
-    def build_for(self, data: ImageData) -> None:
-        if not isinstance(data, self.data_class):
-            raise InputError(
-                f"The model {type(self).__name__} needs a kind of {self.data_class.__name__}, "
-                f"and {type(data).__name__} is not one"
-            )
-        data.setup()
-        self.build(data.spec)
-        self._classes = len(data.spec.classes)  # a few-shot network can score any number
+    @property
+    def is_built(self) -> bool:
+        return all(hasattr(self, part) for part in self.parts)
 
     def build(self, spec: DataSpec, restoring: bool = False) -> None:
-        """Create the network, unless it exists."""
-        if hasattr(self, "network"):
-            return
-        self.spec = spec
-        with torch_random(derive_seed(self.seed, "weights")):
-            self.create_modules(restoring)
-        use_channels_last(self)
+        """Create the modules that the task lacks, for data of this kind. The first call counts."""
+        if self.spec is None:
+            with torch_random(derive_seed(self.seed, "weights")):
+                if not self.is_built:
+                    self.create_modules(spec, restoring)
+            self.spec = spec
+            is_ours = self.hparams.get("network") in list_networks()
+            use_channels_last(self.network, None if is_ours else spec.shape)
 
-    def create_network(self, outputs: int | None, restoring: bool) -> nn.Module:
-        settings = self.hparams
-        try:
-            return configured_network(settings, self.spec.shape, outputs, self.seed, restoring)
-        except InputError:
-            raise
-        except (TypeError, ValueError, RuntimeError) as error:  # torch's own checks
-            raise InputError(
-                f"Cannot build the network {settings['network']!r} with the options "
-                f"{settings['network_options'] or {}}: {error}"
-            ) from error
+    def build_for(self, data: Any, loader: Callable[[], Any] | None = None) -> None:
+        """Build for a DataModule. One that is not ours is judged by its training `loader`."""
+        if isinstance(data, ImageData):
+            if not isinstance(data, self.data_class):
+                raise InputError(
+                    f"The model {type(self).__name__} needs a kind of {self.data_class.__name__}, "
+                    f"and {type(data).__name__} is not one"
+                )
+            data.setup()
+            self.build(data.spec)
+        elif loader and not self.is_built:
+            self.build(describe_loader(loader(), data, self.unpack))
+
+    def setup(self, stage: str) -> None:
+        trainer: Any = self.trainer
+        was_built = self.is_built
+
+        def training_loader() -> Any:
+            trainer.fit_loop.setup_data()
+            return trainer.train_dataloader
+
+        self.build_for(trainer.datamodule, training_loader if stage == "fit" else None)
+        for callback in trainer.callbacks:
+            if not was_built and isinstance(callback, _COPYING):
+                callback.setup(trainer, self, stage)
+
+    @cached_property
+    def _penalised(self) -> list[Any]:
+        return [m for m in self.network.modules() if callable(getattr(m, "penalty", None))]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["rankpool"] = {
             "format": FORMAT,
-            "spec": dataclasses.asdict(self.spec),
+            "spec": self.spec and asdict(self.spec),
             "pretraining": any(layer.pretraining for layer in awp_layers(self)),
         }
+        # Weight averaging saves a copy of the network, which has never been told the phase.
+        checkpoint["state_dict"] = with_phase(checkpoint, self)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.build(saved_spec(checkpoint), restoring=True)
+        if spec := saved_spec(checkpoint):
+            self.build(spec, restoring=True)
         check_fit(checkpoint["state_dict"], self.state_dict())
-        restore_phase(self, checkpoint)
+        checkpoint["state_dict"] = with_phase(checkpoint, self)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         """Take a checkpoint's weights and phase."""
         self.on_load_checkpoint(checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
-
-    # Optimisation.
-
-    def configure_optimizers(self) -> Any:
-        # Lightning refuses to clip for a fused optimizer under mixed precision.
-        clips = self.trainer.gradient_clip_val and self.trainer.precision.endswith("mixed")
-        return self.create_optimization(fuse=not clips)
-
-    def create_optimization(self, fuse: bool = False) -> Any:
-        settings = self.hparams
-        optimizer = create_optimizer(self, settings["optimizer"], settings["pool_lr"], fuse)
-        if settings["lr_scheduler"] is None:
-            return optimizer
-        scheduler = create_scheduler(optimizer, settings["lr_scheduler"])
-        schedule = {"scheduler": scheduler, "interval": settings["scheduler_interval"]}
-        if isinstance(scheduler, ReduceLROnPlateau):
-            schedule |= {"monitor": getattr(scheduler, "monitor", "val/loss"), "strict": False}
-        return {"optimizer": optimizer, "lr_scheduler": schedule}
-
-    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
-        if not isinstance(scheduler, ReduceLROnPlateau):
-            scheduler.step()
-
-    def _step_on_plateau(self) -> None:
-        """Lightning would do this after the epoch's checkpoint, and a resumed run would miss it."""
-        for config in self.trainer.lr_scheduler_configs:
-            metric = self.trainer.callback_metrics.get(config.monitor or "")
-            if isinstance(config.scheduler, ReduceLROnPlateau) and metric is not None:
-                config.scheduler.step(metric)
-
-    # Training.
-
-    def on_train_start(self) -> None:
-        if self.device.type == "cuda" and self.hparams["cuda_graph"]:
-            self._replay = Replay(self, self._stop_replaying)
-            if reason := obstacle(self.trainer, self):
-                self._stop_replaying(reason)
-
-    def _stop_replaying(self, reason: str) -> None:
-        self._replay = None
-        if self.trainer.is_global_zero:
-            print(f"CUDA graph replay is off, because {reason}.")
-
-    def on_train_epoch_start(self) -> None:
-        # Dropout, random pools and users' code then need no saved state to resume exactly.
-        seed = derive_seed(self.seed, "epoch", self.current_epoch, self.global_rank)
-        torch.manual_seed(seed)
-        np.random.seed(seed)
-        random.seed(seed)
-        if self._replay:
-            self._replay.refresh()
-
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        if not self._steps:
-            groups = self.trainer.optimizers[0].param_groups
-            self._rates = {f"lr/{g.get('name', i)}": g["lr"] for i, g in enumerate(groups)}
-        log_probs = (self._replay or self)(*self.inputs(batch)).flatten(0, -2)
-        labels = batch.labels.flatten()
-        loss = F.nll_loss(log_probs, labels)
-        # Scored when the epoch ends, because a metric's update costs as much as a small step.
-        self._steps.append((loss.detach(), log_probs.detach().argmax(1), labels))
-        if loss.is_cpu and self.trainer.world_size == 1:  # where looking makes nothing wait
-            self._require_finite(loss.item())
-        return loss
-
-    def on_train_epoch_end(self) -> None:
-        if not self._steps:
-            return
-        losses, predicted, labels = zip(*self._steps, strict=True)
-        self._steps.clear()
-        sizes = torch.tensor([len(part) for part in labels], device=self.device)
-        meter = Scores(self._classes).to(self.device)
-        meter.update(torch.stack(losses) * sizes, torch.cat(predicted), torch.cat(labels))
-        self._log_scores("train", meter.compute())
-        self.log_dict(self._rates)
-        self._step_on_plateau()
-
-    def teardown(self, stage: str) -> None:
-        self._replay = None
-
-    # Evaluation.
-
-    def on_validation_epoch_start(self) -> None:
-        self._meters: dict[str, Any] = {}
-
-    def validation_step(self, batch: Any, batch_idx: int) -> None:
-        if not self._meters:
-            extra = self.test_meters(batch) if self.trainer.testing else {}
-            meters = {"scores": Scores(self._classes)} | extra
-            self._meters = {name: meter.to(self.device) for name, meter in meters.items()}
-        log_probs = self(*self.inputs(batch))
-        predicted, labels = log_probs.argmax(-1), batch.labels.flatten()
-        loss = F.nll_loss(log_probs.flatten(0, -2), labels, reduction="sum")
-        self._meters["scores"].update(loss, predicted.flatten(), labels)
-        if self.trainer.testing:
-            self.measure(self._meters, batch, predicted)
-
-    def on_validation_epoch_end(self) -> None:
-        self.results = {}
-        for meter in self._meters.values():
-            self.results |= meter.compute()
-        self._log_scores("test" if self.trainer.testing else "val", self.results)
-
-    on_test_epoch_start = on_validation_epoch_start
-    test_step = validation_step
-    on_test_epoch_end = on_validation_epoch_end
-
-    def _log_scores(self, stage: str, scores: dict[str, Any]) -> None:
-        if self.trainer.state.fn == "fit":
-            self._require_finite(scores["loss"])
-        self.log_dict({f"{stage}/loss": scores["loss"], f"{stage}/acc": scores["accuracy"]})
-
-    def _require_finite(self, loss: float) -> None:
-        if not math.isfinite(loss):
-            raise DivergedError(
-                f"The loss became {'NaN' if math.isnan(loss) else 'infinite'} in epoch "
-                f"{self.current_epoch}, by step {self.global_step}. Lower --optimizer.lr or "
-                "--model.pool_lr, or set --trainer.gradient_clip_val."
-            )

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor, nn
 
 _KNOWN_MODULES = ("torch.nn.modules.", "rankpool.", "torchmetrics.")
@@ -54,48 +55,57 @@ class _OwnGradients(torch.autograd.Function):
 
 
 class Replay:
-    """Calls `model(*inputs)` by replay. Inputs of another shape take the ordinary path.
+    """Calls a model by replay where that is safe, and otherwise as usual.
 
-    The result lives in the graph's memory until the next call.
-
-    Args:
-        give_up: Is told the reason if the model cannot be captured.
+    A replayed result lives in the graph's memory until the next call.
     """
 
-    def __init__(self, model: nn.Module, give_up: Callable[[str], None]) -> None:
-        self.model = model
-        self.give_up = give_up
+    devices = ("cuda",)
+
+    def __init__(self, wanted: bool) -> None:
+        self.wanted = wanted
+        self.release()
+
+    def release(self) -> None:
         self._graphed: Callable[..., Tensor] | None = None
-        self._shapes: list[torch.Size] = []
         self._state: list[Any] = []
 
-    def refresh(self) -> None:
+    def refresh(self, task: LightningModule) -> None:
         """Capture anew if something that a graph fixes has changed: a phase, a mode, a freeze."""
-        modes = [(m.training, getattr(m, "pretraining", None)) for m in self.model.modules()]
-        tensors = (*self.model.parameters(), *self.model.buffers())
+        if not self.wanted or task.device.type not in self.devices:
+            return
+        if reason := obstacle(task.trainer, task):
+            return self._give_up(reason)
+        modes = [(m.training, getattr(m, "pretraining", None)) for m in task.modules()]
+        tensors = (*task.parameters(), *task.buffers())
         state = [modes, [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors]]
         if state != self._state:
             self._state, self._graphed = state, None
 
-    def __call__(self, *inputs: Tensor) -> Tensor:
-        if self._graphed is None:
+    def __call__(self, model: nn.Module, *inputs: Tensor) -> Tensor:
+        if self._state and self._graphed is None:
             try:
-                self._graphed = self._capture(inputs)
+                self._graphed = self._capture(model, inputs)
             except RuntimeError as error:  # a fault of the model's own comes up again below
-                self.give_up("capture failed: " + str(error).partition("\n")[0].rstrip("."))
+                self._give_up("capture failed: " + str(error).partition("\n")[0].rstrip("."))
         if self._graphed is None or [tensor.shape for tensor in inputs] != self._shapes:
-            return self.model(*inputs)
+            return model(*inputs)
         return self._graphed(*inputs, *_OwnGradients.apply(*self._trained.values()))
 
-    def _capture(self, inputs: tuple[Tensor, ...]) -> Any:
+    def _give_up(self, reason: str) -> None:
+        self.wanted = False
+        self.release()
+        rank_zero_only(print)(f"CUDA graph replay is off, because {reason}.")
+
+    def _capture(self, model: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
         gc.collect()  # an old graph that was collected in mid-capture would break the capture
         count, device = len(inputs), inputs[0].device
         self._shapes = [tensor.shape for tensor in inputs]
-        self._trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
+        self._trained = {n: p for n, p in model.named_parameters() if p.requires_grad}
 
         def run(*tensors: Tensor) -> Tensor:
             parameters = dict(zip(self._trained, tensors[count:], strict=True))
-            return torch.func.functional_call(self.model, parameters, tensors[:count])
+            return torch.func.functional_call(model, parameters, tensors[:count])
 
         def samples() -> tuple[Tensor, ...]:
             # New leaves on the parameters' memory: the real ones' autograd nodes belong to the
@@ -103,7 +113,7 @@ class Replay:
             leaves = (parameter.detach().requires_grad_() for parameter in self._trained.values())
             return (*(tensor.clone() for tensor in inputs), *leaves)
 
-        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        buffers = [buffer.clone() for buffer in model.buffers()]
         autocast = torch.autocast(
             device.type,
             torch.get_autocast_dtype(device.type),
@@ -116,7 +126,7 @@ class Replay:
                     _require_no_waits(lambda: run(*samples()).sum().backward())
                 return torch.cuda.make_graphed_callables(run, samples(), allow_unused_input=True)
         finally:
-            for buffer, saved in zip(self.model.buffers(), buffers, strict=True):
+            for buffer, saved in zip(model.buffers(), buffers, strict=True):
                 buffer.copy_(saved)  # the trial passes must not count in batch norm's statistics
 
 

@@ -1,61 +1,94 @@
-"""Accuracy and loss over a split, summed across devices."""
+"""Scores of a split, from what was kept of each sample."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torchmetrics import SumMetric
-from torchmetrics.classification import MulticlassAccuracy
+import torch.nn.functional as F
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities import dim_zero_cat
 
 Z_95 = 1.959964
+_DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))
+
+# Tensors by name, with a row for each sample or episode.
+Columns = dict[str, Tensor]
 
 
-def total() -> SumMetric:
-    """A sum that keeps a NaN, and does not wait for the device to look for one."""
-    metric = SumMetric(nan_strategy="disable")
-    metric.set_dtype(torch.float32)  # under bf16-true the default type could not count past 256
-    return metric
+class Samples(Metric):
+    """Keeps columns on the device, and joins them over the steps and the ranks.
+
+    Adding up as the steps go would cost as much as a small network's step.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(compute_with_cache=False)
+        self.count = 0
+
+    def update(self, **columns: Tensor) -> None:
+        for name, values in columns.items():
+            if not hasattr(self, name):
+                self.add_state(name, [], dist_reduce_fx="cat")
+            getattr(self, name).append(values.detach())
+        self.count += len(values)
+
+    def compute(self) -> Columns:
+        return {
+            name: dim_zero_cat(parts) for name, parts in self.metric_state.items() if len(parts)
+        }
+
+    def reset(self) -> None:
+        super().reset()
+        self.count = 0
 
 
-class Scores(nn.Module):
-    def __init__(self, classes: int) -> None:
-        super().__init__()
-        # The default average is over classes, which is not the share of correct answers.
-        self.accuracy = MulticlassAccuracy(classes, average="micro", validate_args=False)
-        self.loss = total()
-        self.count = total()
-
-    def update(self, summed_loss: Tensor, predicted: Tensor, labels: Tensor) -> None:
-        self.accuracy.update(predicted, labels)
-        self.loss.update(summed_loss)
-        self.count.update(torch.full((), labels.numel(), device=labels.device))
-
-    def compute(self) -> dict[str, Any]:
-        count = int(self.count.compute())
-        correct = round(float(self.accuracy.compute()) * count)  # undoes float32's rounding
-        loss = float(self.loss.compute()) / count
-        return {"accuracy": correct / count, "loss": loss, "count": count}
+def share(hits: Tensor) -> float:
+    return int(hits.sum()) / hits.numel()
 
 
-class EpisodeInterval(nn.Module):
-    """The 95% interval of few-shot accuracy. Episodes are independent; their queries are not."""
+def accuracy_and_loss(samples: Columns) -> dict[str, Any]:
+    hits, loss = samples["predicted"] == samples["labels"], samples["losses"].cpu().double().mean()
+    return {"accuracy": share(hits), "loss": float(loss), "count": hits.numel()}
 
-    def __init__(self, n_query: int) -> None:
-        super().__init__()
-        self.n_query = n_query
-        self.episodes, self.correct, self.squares = total(), total(), total()
 
-    def update(self, hits: Tensor) -> None:
-        correct = hits.sum(1)
-        self.episodes.update(torch.ones_like(correct))
-        self.correct.update(correct)
-        self.squares.update(correct**2)
+def episode_interval(hits: Tensor) -> dict[str, Any]:
+    """The 95% interval from hits (E, n_query). Episodes are independent; their queries are not."""
+    accuracies = torch.atleast_2d(hits).cpu().double().mean(1)
+    deviation = float(accuracies.std()) if len(accuracies) > 1 else 0.0
+    return {
+        "episodes": len(accuracies),
+        "accuracy_ci95": Z_95 * deviation / math.sqrt(len(accuracies)),
+    }
 
-    def compute(self) -> dict[str, Any]:
-        count, correct, squares = (
-            float(metric.compute()) for metric in (self.episodes, self.correct, self.squares)
-        )
-        variance = max(0.0, squares - correct**2 / count) / max(1.0, count - 1)
-        half_width = Z_95 * math.sqrt(variance / count) / self.n_query
-        return {"episodes": int(count), "accuracy_ci95": half_width}
+
+def class_scores(predicted: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
+    """The confusion matrix, true classes as rows, and the accuracy of each class that occurs."""
+    count = max(len(names), 1 + int(labels.max()), 1 + int(predicted.max()))
+    names = [*names, *map(str, range(len(names), count))]
+    matrix = (
+        (labels * count + predicted)
+        .flatten()
+        .cpu()
+        .bincount(minlength=count**2)
+        .view(count, -1)
+        .tolist()
+    )
+    accuracy = {
+        name: row[label] / sum(row) if sum(row) else None
+        for label, (name, row) in enumerate(zip(names, matrix, strict=True))
+    }
+    return {"class_accuracy": accuracy, "confusion_matrix": matrix}
+
+
+def shift(images: Tensor, places: Tensor, pixels: int) -> Tensor:
+    """Move each image right, down, left or up, by its place in turn, and repeat the edge."""
+    height, width = images.shape[2:]
+    padded = F.pad(images, (pixels,) * 4, mode="replicate")
+    shifted = torch.empty_like(images)
+    for number, (down, right) in enumerate(_DIRECTIONS):
+        top, left = pixels * (1 - down), pixels * (1 - right)
+        chosen = places % len(_DIRECTIONS) == number
+        shifted[chosen] = padded[chosen, :, top : top + height, left : left + width]
+    return shifted

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 from rich.cells import cell_len, set_cell_size
 
+from rankpool.checks import check_at_least, check_fraction
 from rankpool.data.base import ImageData, Splits
 from rankpool.data.decode import with_channels
 from rankpool.data.folders.listing import Findings, as_text, find_examples, printable
@@ -18,7 +19,7 @@ from rankpool.data.folders.reading import FileImages
 from rankpool.data.folders.survey import default_size, survey
 from rankpool.data.images import ImageSet, TensorImages
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError, require_at_least, require_fraction
+from rankpool.errors import InputError
 
 SPLITS = ("train", "val", "test")
 UNUSED = ""
@@ -87,11 +88,10 @@ class FolderData(ImageData):
     ) -> None:
         super().__init__(**kwargs)
         self.size = (image_size, image_size) if isinstance(image_size, int) else image_size
-        require_at_least(1, image_size=min(self.size) if self.size else None)
-        require_at_least(0, memory_gb=memory_gb, workers=workers)
-        require_fraction("data.test_fraction", test_fraction)
+        check_at_least(1, image_size=min(self.size) if self.size else None)
+        check_at_least(0, memory_gb=memory_gb, workers=workers)
+        self.test_fraction = check_fraction("data.test_fraction", test_fraction)
         self.channels: int | None = channels
-        self.test_fraction = test_fraction
         self.skip_bad_files = skip_bad_files
         self.memory_gb = memory_gb
         self.workers = workers

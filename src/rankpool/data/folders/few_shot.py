@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from rankpool.checks import check_fraction
 from rankpool.data.base import ImageData
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.folders.base import SPLITS, UNUSED, Files, FolderData
 from rankpool.data.spec import DataSpec
-from rankpool.errors import InputError, require_fraction
+from rankpool.errors import InputError
 
 
 class FewShotFolder(FolderData, FewShotData):
@@ -23,8 +24,7 @@ class FewShotFolder(FolderData, FewShotData):
 
     def __init__(self, val_fraction: float = 0.16, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        require_fraction("data.val_fraction", val_fraction)
-        self.val_fraction = val_fraction
+        self.val_fraction = check_fraction("data.val_fraction", val_fraction)
 
     def divide(self, files: Files) -> tuple[str, ...]:
         _make_disjoint(files)

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torchvision import datasets
 
+from rankpool.checks import check_at_least
 from rankpool.data.base import Splits
 from rankpool.data.cache import Arrays, cached
 from rankpool.data.decode import decode_image
 from rankpool.data.download import download, extract, reading
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.images import TensorImages
-from rankpool.errors import InputError, require_at_least
+from rankpool.errors import InputError
 
 SIDE = 28
 CHARACTERS = 1623
@@ -48,7 +49,7 @@ class Omniglot(FewShotData):
         super().__init__(**kwargs)
         if split_sizes and class_split == "vinyals":
             raise InputError("data.split_sizes does not apply to the vinyals split")
-        require_at_least(1, split_sizes=min(split_sizes or PAPER_SPLIT))
+        check_at_least(1, split_sizes=min(split_sizes or PAPER_SPLIT))
         self.class_split = class_split
         self.split_sizes = split_sizes
 

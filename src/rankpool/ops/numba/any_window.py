@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rankpool.ops import networks
+from rankpool.ops import sorting
 from rankpool.ops.numba.encoding import from_key, lowest_key, read, to_key, write
 from rankpool.ops.numba.simd import (
     INT32,
@@ -88,7 +88,7 @@ class _Ranking:
                 key = key_of(region.order, minimum(number, region.cells - 1))
                 key = where(number < region.cells, key, lowest_key(key))
                 entries.append(self._entry(key, number))
-            self._store(block, networks.sort(entries, _in_order))
+            self._store(block, sorting.sort(entries, _in_order))
         self._merge_blocks(region, blocks)
         if variant.has_order:
             with loop(region.cells) as number:
@@ -125,7 +125,7 @@ class _Ranking:
                     [self._load(block * self._block + i) for i in range(self._block)]
                     for block in (first, first + distance)
                 )
-                merged = networks.merge(a, b, _in_order)
+                merged = sorting.merge(a, b, _in_order)
                 self._store(first, merged[: self._block])
                 self._store(first + distance, merged[self._block :])
 

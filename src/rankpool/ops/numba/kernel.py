@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rankpool.ops import networks
+from rankpool.ops import sorting
 from rankpool.ops.numba import any_window, copies, job, regions, sums, worker
 from rankpool.ops.numba.encoding import sum_type
 from rankpool.ops.numba.plan import make_plan, prefetch_offsets
@@ -56,7 +56,7 @@ class Kernel:
             routine = regions.routine(variant._replace(cells=count if unrolled else 0))
             self._by_count[count] = routine.address, row * cells
         blocks = -(-cells // any_window.block_size(variant))
-        self._passes = np.array(networks.merge_passes(blocks), np.int64)
+        self._passes = np.array(sorting.merge_passes(blocks), np.int64)
         copy_in = copy_out = 0
         if method.staged:
             copy_in = copies.routine("transpose in", problem.dtype).address

@@ -15,7 +15,7 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils, types
 
-from rankpool.ops import geometry, networks
+from rankpool.ops import geometry, sorting
 from rankpool.ops.numba.simd import COMPILE_OPTIONS, CPU_FEATURES, intrinsic
 
 ONE_BLOCK = types.void(types.voidptr)
@@ -81,6 +81,6 @@ def _sources() -> str:
     files = [
         *sorted(Path(__file__).parent.glob("*.py")),
         Path(geometry.__file__),
-        Path(networks.__file__),
+        Path(sorting.__file__),
     ]
     return "".join(file.read_text(encoding="utf-8") for file in files)

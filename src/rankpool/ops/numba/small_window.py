@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from rankpool.ops import networks
+from rankpool.ops import sorting
 from rankpool.ops.numba.encoding import read, write
 from rankpool.ops.numba.simd import (
     LANES,
@@ -33,7 +33,7 @@ def forward(variant: Variant, region: Any) -> None:
         count = variant.lanes_left(region, lane)
         _prefetch(variant, region, region.x + at, lane)
         cells = _read_cells(variant, _places(variant, region, region.x + at, lane), count)
-        ranked = networks.sort(cells, ordered)
+        ranked = sorting.sort(cells, ordered)
         total = ranked[0] * variant.weight(region, 0, lane)
         for rank in range(1, variant.cells):
             total = multiply_add(ranked[rank], variant.weight(region, rank, lane), total)
@@ -56,7 +56,7 @@ def backward(variant: Variant, region: Any) -> None:
         _write_grads(
             variant, _places(variant, region, region.grad_x + at, lane), count, grad, shares
         )
-        for rank, value in enumerate(networks.sort(cells, ordered)):
+        for rank, value in enumerate(sorting.sort(cells, ordered)):
             if variant.shared:
                 sums[rank].set(multiply_add(grad, value, sums[rank].get()))
             else:

@@ -5,7 +5,7 @@ import itertools
 from typing import NamedTuple
 
 from rankpool.ops.geometry import Window
-from rankpool.ops.networks import merge_passes
+from rankpool.ops.sorting import merge_passes
 
 Point = tuple[int, ...]
 

@@ -11,9 +11,10 @@ from pathlib import Path
 from matplotlib import style
 
 from rankpool.files import replacing
+from rankpool.plotting import STYLE
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.report import score_figures, weight_figures
-from rankpool.studies.report.drawing import STYLE, Drawn
+from rankpool.studies.report.drawing import Drawn
 
 DPI = 200
 

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Sequence
 
+from tabulate import tabulate
+
 from rankpool.studies.report.numbers import MINUS
 from rankpool.studies.report.tables import Table
 
@@ -98,12 +100,6 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 
 def as_text(table: Table) -> str:
-    rows = [[*map(_one_line, row)] for row in [table.header, *table.rows]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.rjust(width) if numeric else cell.ljust(width)
-            for cell, width, numeric in zip(row, widths, table.is_numeric, strict=True)
-        ).rstrip()
-        for row in rows
-    )
+    rows, sides = [[*map(_one_line, row)] for row in table.rows], ("left", "right")
+    align = [sides[numeric] for numeric in table.is_numeric]
+    return tabulate(rows, table.header, "plain", disable_numparse=True, colalign=align)

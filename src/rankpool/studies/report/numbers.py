@@ -40,4 +40,4 @@ def p_text(p: float) -> str:
 
 
 def seeds_needed_text(count: float) -> str:
-    return "" if math.isnan(count) else f"> {MOST_SEEDS}" if math.isinf(count) else str(count)
+    return "" if math.isnan(count) else f"> {MOST_SEEDS}" if math.isinf(count) else f"{count:.0f}"

@@ -5,8 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from rankpool.config.settings import as_flags, value_text
 from rankpool.studies.analysis import Analysis
-from rankpool.studies.plan import as_flags, seeds_text, value_text
+from rankpool.studies.plan import seeds_text
 from rankpool.studies.report.numbers import PERCENT, p_text
 from rankpool.studies.statistics import MOST_SEEDS, Comparison
 
@@ -122,7 +123,7 @@ def method(analysis: Analysis) -> list[tuple[str, str]]:
     ]
     rows = [
         ("Experiment", setting(analysis)),
-        ("Flags of every run", shlex.join([*as_flags(plan.settings), *plan.flags])),
+        ("Flags of every run", shlex.join([*as_flags(plan.settings), *as_flags(plan.flags)])),
         *(
             (f"Arm {arm}", shlex.join(as_flags(group.cell.overrides | group.cell.grid)))
             for arm, group in analysis.chosen.items()

@@ -7,20 +7,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from rankpool.config.settings import value_text
+from rankpool.plotting import epoch_axis, panels, short
+from rankpool.run_folder import SHIFTS
 from rankpool.studies.analysis import Analysis, Group
-from rankpool.studies.plan import value_text
-from rankpool.studies.report.drawing import (
-    GUIDE,
-    Drawn,
-    add_legend,
-    band,
-    epoch_axis,
-    look,
-    name_rows,
-    panels,
-    seed_dots,
-    short,
-)
+from rankpool.studies.report.drawing import Drawn, add_legend, band, forest, look
 from rankpool.studies.report.prose import is_number
 from rankpool.studies.statistics import Comparison, mean_and_sd
 
@@ -37,16 +28,16 @@ def differences(analysis: Analysis) -> Drawn | None:
 
 def gains(analysis: Analysis) -> Drawn | None:
     measures = [
-        ("test accuracy gain, points", analysis.against_pretrained("test.accuracy"), 100),
-        ("test loss change", analysis.against_pretrained("test.loss"), 1),
+        ("test accuracy gain, points", analysis.against_pretrained("test_accuracy"), 100),
+        ("test loss change", analysis.against_pretrained("test_loss"), 1),
     ]
     return _forest(analysis, measures, "Each arm minus its own pretrained network.")
 
 
 def shifts(analysis: Analysis) -> Drawn | None:
     measures = [
-        (f"{name}, {n} px shift, points", analysis.against_baseline(f"test.shift{n}_{name}"), 100)
-        for n in (1, 2)
+        (f"{name}, {n} px shift, points", analysis.against_baseline(f"shift{n}_{name}"), 100)
+        for n in SHIFTS
         for name in ("accuracy", "consistency")
     ]
     return _forest(analysis, measures, f"Each arm minus {analysis.baseline}, on shifted images.")
@@ -60,15 +51,9 @@ def _forest(
         return None
     figure, all_axes = panels(len(measures), 0.8 + 0.36 * len(arms), columns=2, sharey=True)
     for axes, (label, tests, scale) in zip(all_axes, measures, strict=True):
-        axes.axvline(0, **GUIDE)
-        for row, arm in enumerate(arms):
-            test, style = tests.get(arm, Comparison(())), look(analysis, arm, linestyle="")
-            seed_dots(axes, row, scale * np.array(test.differences), style["color"])
-            margin = scale * (test.high - test.diff)
-            axes.errorbar(scale * test.diff, row, xerr=margin, capsize=2.5, **style)
+        styles = {arm: look(analysis, arm, linestyle="") for arm in arms}
+        forest(axes, [(arm, tests.get(arm, Comparison(())), styles[arm]) for arm in arms], scale)
         axes.set_xlabel(label)
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-        name_rows(axes, arms)
     return Drawn(figure, f"{caption} {_INTERVALS}")
 
 
@@ -110,10 +95,8 @@ def curves(analysis: Analysis) -> Drawn | None:
 
 def _metrics(group: Group) -> dict[str, pd.DataFrame]:
     """Each column of the runs' `metrics.csv`, with a row for each epoch and a column per seed."""
-    paths = {record.run.seed: record.run.folder.path / "metrics.csv" for record in group.finished}
-    tables = {
-        seed: pd.read_csv(path, index_col="epoch") for seed, path in paths.items() if path.exists()
-    }
+    folders = {r.run.seed: r.run.folder for r in group.finished if r.run.folder.metrics.exists()}
+    tables = {seed: folder.read_metrics().set_index("epoch") for seed, folder in folders.items()}
     if not tables:
         return {}
     joined = pd.concat(tables, axis=1).swaplevel(axis=1)
@@ -136,7 +119,7 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
     figure, all_axes = panels(len(splits), 3.0, sharey=True)
     for axes, (split, label) in zip(all_axes, splits.items(), strict=True):
         for arm, groups in by_arm.items():
-            _draw_grid_arm(axes, analysis, arm, groups, key, places, f"{split}.accuracy")
+            _draw_grid_arm(axes, analysis, arm, groups, key, places, f"{split}_accuracy")
         axes.set(xlabel=short(key), ylabel=f"{label} accuracy (%)")
         axes.tick_params(labelleft=True)
         if not numeric:
@@ -152,7 +135,7 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
         "choice, made on validation data alone."
     )
     drawn = [group for groups in by_arm.values() for group in groups]
-    if limits := _without_collapses([g.values(f"{s}.accuracy") for g in drawn for s in splits]):
+    if limits := _without_collapses([g.values(f"{s}_accuracy") for g in drawn for s in splits]):
         all_axes[0].set_ylim(limits)
         caption += " Means far below the rest are off the scale; the grid's table has them."
     if len(analysis.grid_keys) > 1:
@@ -204,13 +187,13 @@ def _draw_grid_arm(
 
 
 def cost(analysis: Analysis) -> Drawn | None:
-    arms = [arm for arm, group in analysis.chosen.items() if group.values("test.accuracy")]
+    arms = [arm for arm, group in analysis.chosen.items() if group.values("test_accuracy")]
     if not arms:
         return None
     figure, (time, size) = panels(2, 2.6, sharey=True)
     for arm in arms:
         group, style = analysis.chosen[arm], look(analysis, arm, linestyle="")
-        accuracy, spread = (100 * figure for figure in mean_and_sd(group.values("test.accuracy")))
+        accuracy, spread = (100 * figure for figure in mean_and_sd(group.values("test_accuracy")))
         for axes, name in ((time, "epoch_seconds"), (size, "parameters")):
             x, x_spread = mean_and_sd(group.values(name))
             axes.errorbar(x, accuracy, spread, x_spread or None, elinewidth=0.8, **style)

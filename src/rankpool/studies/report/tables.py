@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from rankpool.config.settings import value_text
+from rankpool.run_folder import SHIFTS
 from rankpool.studies.analysis import Analysis, Group
-from rankpool.studies.plan import value_text
 from rankpool.studies.report import prose
 from rankpool.studies.report.numbers import (
     LOSS,
@@ -59,12 +60,12 @@ def _accuracy_table(analysis: Analysis) -> Table:
         f"epoch on validation data. Differences from {analysis.baseline} are paired by seed, "
         "with 95% t intervals; p and the verdict are Holm-corrected."
     )
-    return _verdict_table(analysis, caption, "Accuracy (%)", "test.accuracy", PERCENT)
+    return _verdict_table(analysis, caption, "Accuracy (%)", "test_accuracy", PERCENT)
 
 
 def _loss_table(analysis: Analysis) -> Table:
     caption = "Test loss (cross-entropy) of the same networks, compared in the same way."
-    return _verdict_table(analysis, caption, "Loss", "test.loss", LOSS)
+    return _verdict_table(analysis, caption, "Loss", "test_loss", LOSS)
 
 
 def _verdict_table(analysis: Analysis, caption: str, title: str, name: str, unit: Unit) -> Table:
@@ -89,11 +90,11 @@ def _seed_count(group: Group) -> str:
 
 
 def _pretrained_table(analysis: Analysis) -> Table:
-    gains, losses = (analysis.against_pretrained(f"test.{name}") for name in ("accuracy", "loss"))
+    gains, losses = (analysis.against_pretrained(f"test_{name}") for name in ("accuracy", "loss"))
     rows = [
         [
             arm,
-            PERCENT.spread(analysis.chosen[arm].values("pretrained.test.accuracy")),
+            PERCENT.spread(analysis.chosen[arm].values("pretrained_test_accuracy")),
             PERCENT.difference(gain),
             LOSS.difference(losses.get(arm)),
         ]
@@ -113,7 +114,7 @@ def _grid_cells(group: Group, keys: list[str]) -> list[str]:
 def _chosen_table(analysis: Analysis) -> Table:
     keys = analysis.grid_keys
     rows = [
-        [arm, *_grid_cells(group, keys), PERCENT.spread(group.values("val.accuracy"))]
+        [arm, *_grid_cells(group, keys), PERCENT.spread(group.values("val_accuracy"))]
         for arm, group in analysis.chosen.items()
         if keys
     ]
@@ -128,9 +129,9 @@ def _grid_table(analysis: Analysis) -> Table:
             arm,
             *_grid_cells(group, keys),
             _seed_count(group),
-            PERCENT.spread(group.values("val.accuracy")),
-            LOSS.spread(group.values("val.loss")),
-            PERCENT.spread(group.values("test.accuracy")),
+            PERCENT.spread(group.values("val_accuracy")),
+            LOSS.spread(group.values("val_loss")),
+            PERCENT.spread(group.values("test_accuracy")),
             "chosen" if group is analysis.chosen[arm] and len(groups) > 1 else "",
         ]
         for arm, groups in analysis.groups.items()
@@ -143,8 +144,8 @@ def _grid_table(analysis: Analysis) -> Table:
 
 def _shift_table(analysis: Analysis) -> Table:
     rows = []
-    for pixels in (1, 2):
-        accuracy, consistency = (f"test.shift{pixels}_{n}" for n in ("accuracy", "consistency"))
+    for pixels in SHIFTS:
+        accuracy, consistency = (f"shift{pixels}_{n}" for n in ("accuracy", "consistency"))
         tests = analysis.against_baseline(consistency)
         rows += [
             [
@@ -190,7 +191,7 @@ def _cost_table(analysis: Analysis) -> Table:
             arm,
             f"{mean_and_sd(group.values('parameters'))[0]:,.0f}",
             SECONDS.spread(group.values("epoch_seconds")),
-            PERCENT.spread(group.values("test.accuracy")),
+            PERCENT.spread(group.values("test_accuracy")),
         ]
         for arm, group in analysis.chosen.items()
         if group.values("parameters")
@@ -210,8 +211,8 @@ def run_table(analysis: Analysis) -> Table:
             *_grid_cells(group, keys),
             str(record.run.seed),
             record.status,
-            *(PERCENT.text(record.figure(f"{split}.accuracy")) for split in ("val", "test")),
-            LOSS.text(record.figure("test.loss")),
+            *(PERCENT.text(record.figure(f"{split}_accuracy")) for split in ("val", "test")),
+            LOSS.text(record.figure("test_loss")),
             record.run.error(),
         ]
         for arm, groups in analysis.groups.items()

@@ -2,63 +2,25 @@
 
 import numpy as np
 import pandas as pd
-from matplotlib import colormaps
 from matplotlib.ticker import MaxNLocator
 
-from rankpool.studies.analysis import Analysis, Group
-from rankpool.studies.report.drawing import (
-    GUIDE,
-    Drawn,
-    add_legend,
-    epoch_axis,
-    look,
-    name_rows,
-    panels,
-    seed_dots,
-    short,
-)
-
-MOST_RANKS = 9
+from rankpool.plotting import GUIDE, panels, short, trajectory_figure
+from rankpool.studies.analysis import Analysis
+from rankpool.studies.report.drawing import Drawn, add_legend, look, name_rows, seed_dots
 
 
 def trajectories(analysis: Analysis) -> Drawn | None:
-    series = [
-        (arm, layer, parameter, table)
-        for arm, group in analysis.chosen.items()
-        for (layer, parameter), table in _histories(group).items()
-    ]
-    if not series:
-        return None
-    figure, all_axes = panels(len(series), 2.2, columns=2 if len(series) <= 4 else 3)
-    for axes, (arm, layer, parameter, table) in zip(all_axes, series, strict=True):
-        count = table["rank"].max()
-        for rank in range(1, count + 1, -(-count // MOST_RANKS)):
-            lines = table[table["rank"] == rank].pivot_table("value", "epoch", "run").dropna()
-            colour = colormaps["viridis"](0.88 * (rank - 1) / max(1, count - 1))
-            axes.plot(lines.index + 1, lines.to_numpy(), color=colour, linewidth=0.6, alpha=0.4)
-            axes.plot(lines.index + 1, lines.mean(axis=1), color=colour, lw=2, label=str(rank))
-        axes.set(title=short(f"{arm}: {layer}"), ylabel=short(parameter))
-        epoch_axis(axes, [analysis.chosen[arm].settings.get("finetune.start_epoch")])
-        if count > 1:
-            title = "rank" if parameter == "weights" else "entry"
-            axes.legend(title=title, fontsize=7, loc="upper left", bbox_to_anchor=(1, 1.05))
+    tables = {}
+    for arm, group in analysis.chosen.items():
+        folders = [r.run.folder for r in group.finished if r.run.folder.rank_weights.exists()]
+        runs = [folder.read_rank_weights().assign(run=str(folder)) for folder in folders]
+        if any(map(len, runs)):
+            tables[f"{arm}: "] = pd.concat(runs), group.settings.get("finetune.start_epoch")
     caption = (
         "What each layer learned, epoch by epoch. Rank 1 is a window's largest value. Thin lines "
-        "are seeds, and thick ones their mean."
+        "are seeds, and thick ones their mean. The dotted line is average pooling."
     )
-    return Drawn(figure, caption)
-
-
-def _histories(group: Group) -> dict[tuple[str, str], pd.DataFrame]:
-    paths = [record.run.folder.path / "rank_weights.csv" for record in group.finished]
-    tables = [
-        pd.read_csv(path, dtype={"layer": str, "parameter": str}).assign(run=index)
-        for index, path in enumerate(paths)
-        if path.exists()
-    ]
-    if not tables:
-        return {}
-    return dict(list(pd.concat(tables).groupby(["layer", "parameter"], sort=False)))
+    return Drawn(trajectory_figure(tables), caption) if tables else None
 
 
 def final_weights(analysis: Analysis) -> Drawn | None:

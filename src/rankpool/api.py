@@ -1,0 +1,80 @@
+"""`rankpool.fit` and `rankpool.study`. The commands are thin layers over them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rankpool.inference.run import Run
+    from rankpool.studies.results import StudyResults
+
+Configs = str | Path | Sequence[str | Path] | None
+
+
+def fit(
+    config: Configs = None,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    run_dir: str | Path | None = None,
+    resume: str | Path | None = None,
+) -> "Run | None":
+    """Train and test an experiment. Of several processes, only the first gets the run.
+
+    Args:
+        config: A shipped experiment or a file, or several. By default `digits`.
+        settings: Under the names of the flags, nested or dotted. A class may be given as itself.
+        run_dir: The new run's folder. By default runs/<name>/<time>.
+        resume: A run folder to continue from its last epoch.
+    """
+    from rankpool.config.resolve import resolve
+    from rankpool.inference.run import Run
+    from rankpool.run_folder import RunFolder
+    from rankpool.runs.fit import Training
+    from rankpool.runs.process import run_conditions
+    from rankpool.runs.resume import resumed_config
+
+    settings = dict(settings or {}) | ({"run_dir": run_dir} if run_dir else {})
+    resumed = RunFolder.existing(resume) if resume else None
+    with run_conditions():
+        resolved = (
+            resumed_config(resumed, config, settings) if resumed else resolve(config, settings)
+        )
+        folder = Training(resolved, resumed).execute()
+    return Run(folder, resolved) if folder else None
+
+
+def study(
+    config: Configs = None,
+    *,
+    file: str | Path | None = None,
+    pools: str | Sequence[str] | None = None,
+    seeds: int | str | Sequence[int] | None = None,
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    note: str | None = None,
+    out: str | Path | None = None,
+    dry_run: bool = False,
+    **where: Any,
+) -> "StudyResults | None":
+    """Do the runs that a study's folder lacks, write its report, and return its results.
+
+    Args:
+        config: As for `fit`. The name of a shipped study counts as `file`.
+        file: A study file. The other arguments replace parts of it.
+        pools: Poolings, or arms of the file. The first is the baseline.
+        seeds: A count, a range such as "10-14", or a list.
+        grid: Values to try for each arm, such as {"optimizer.lr": [1e-4, 1e-3]}.
+        settings: For every run, as for `fit`.
+        out: The folder to fill or continue. By default studies/<name>.
+        dry_run: Only check the arms, and list the missing runs.
+        **where: `workers`, `threads`, `cluster`, and `slurm`, a dict of each job's options.
+    """
+    from rankpool.config.files import shipped_names
+    from rankpool.studies.execution.launch import execute_study
+    from rankpool.studies.study_file import create_plan
+
+    if file is None and config in shipped_names("study"):
+        file, config = str(config), None
+    return execute_study(
+        create_plan(file, config, pools, grid, seeds, settings, note), out, dry_run, **where
+    )

@@ -1,0 +1,1 @@
+"""From files, flags and dicts to one resolved config."""

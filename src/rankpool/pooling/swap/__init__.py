@@ -1,0 +1,1 @@
+"""Replacing the pooling of an existing model."""

@@ -1,0 +1,1 @@
+"""Doing a study's runs: here, in worker processes or on a cluster."""

@@ -1,0 +1,174 @@
+"""Places to call a function: this process, worker processes, or a cluster."""
+
+import multiprocessing
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import loky
+
+from rankpool.errors import InputError
+
+# The options that submitit takes for any cluster. The rest are Slurm's own.
+_PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
+_REGISTRIES = {"rankpool.pooling.registry": "_methods", "rankpool.networks.registry": "_builders"}
+
+
+class Executor:
+    """Calls functions at once, in this process. The other executors build on it.
+
+    Attributes:
+        size: How many calls may be pending together.
+    """
+
+    size = 1
+    description = "in this process"
+    session: tuple[dict[str, Any], ...] = ({}, {})
+
+    def share_code(self, settings: str) -> None:
+        """Let other processes have what a notebook or script has registered, or `settings` name."""
+        words, main = set(re.findall(r"\w+", settings)), vars(sys.modules["__main__"])
+        named = {k: main[k] for k in words & main.keys() if _home(main[k]) == "__main__"}
+        registered = {
+            module: {k: v for k, v in vars(sys.modules[module])[name].items() if not _is_ours(v)}
+            for module, name in _REGISTRIES.items()
+            if module in sys.modules
+        }
+        self.session = named, registered
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        future.set_result(function(*args))
+        return future
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Do a short job on this machine, and wait for it."""
+        return function(*args)
+
+    def close(self) -> None:
+        """End whatever is still going."""
+
+
+def _home(value: Any) -> str:
+    return (
+        getattr(getattr(value, "factory", value), "__module__", "")
+        if not isinstance(value, str)
+        else ""
+    )
+
+
+def _is_ours(value: Any) -> bool:
+    return _home(value).startswith("rankpool")  # or a plugin's, which its run loads
+
+
+def _in_session(session: Any, function: Callable[..., Any], *args: Any) -> Any:
+    named, registered = session
+    vars(sys.modules["__main__"]).update(named)
+    for module, entries in registered.items():
+        getattr(import_module(module), _REGISTRIES[module]).update(entries)
+    os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the runs into one
+    return function(*args)
+
+
+class Workers(Executor):
+    """Processes that stay for the whole study, so that each imports and reads the data once.
+
+    Each is a pool of its own, so that its death loses one run. loky's processes, unlike the
+    standard library's, do not run the main script again.
+    """
+
+    def __init__(self, gpus: Sequence[str | None], threads: int) -> None:
+        self.gpus, self.threads, self.size = gpus, threads, len(gpus)
+        self.pools = [self._start(gpu) for gpu in gpus]
+        self.latest: dict[int, Future[Any]] = {}
+        where = f"{len(set(gpus))} GPU(s)" if gpus[0] else f"{threads} CPU thread(s) each"
+        self.description = f"by {self.size} worker(s) on {where}"
+
+    def _start(self, gpu: str | None) -> Any:
+        env = {"OMP_NUM_THREADS": str(self.threads)} | (
+            {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
+        )
+        pool = loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),), env=env)
+        pool.submit(int)  # starts it, so that all import at the same time
+        return pool
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        busy = {index: self.gpus[index] for index, job in self.latest.items() if not job.done()}
+        idle = [index for index in range(self.size) if index not in busy]
+        index = min(idle, key=lambda index: list(busy.values()).count(self.gpus[index]))
+        try:
+            self.latest[index] = self.pools[index].submit(
+                _in_session, self.session, function, *args
+            )
+        except loky.BrokenProcessPool:
+            self.pools[index] = self._start(self.gpus[index])
+            return self.submit(function, *args)
+        return self.latest[index]
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.submit(function, *args).result()
+
+    def close(self) -> None:
+        for pool in self.pools:
+            pool.shutdown(kill_workers=True)  # a run is safe to kill at any moment
+
+
+def _serve(parent: int) -> None:
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends its workers
+    multiprocessing.set_start_method(None, force=True)  # a DataLoader cannot use loky's
+    import_module("rankpool.runs.fit")
+
+
+class Cluster(Executor):
+    """A Slurm job for each call, through submitit. Its "local" cluster starts processes instead."""
+
+    def __init__(self, name: str, logs: Path, size: int, options: Mapping[str, Any]) -> None:
+        self.name, self.logs, self.size = name, logs, size
+        self.description = f"as up to {size} {name} job(s) at a time"
+        self.options = {k if k in _PORTABLE else f"slurm_{k}": v for k, v in options.items()}
+        self.jobs: list[Any] = []
+        with tempfile.TemporaryDirectory() as scratch:  # a refusal must leave no folder behind
+            self._connect(Path(scratch))
+
+    def _connect(self, logs: Path) -> Any:
+        try:
+            import submitit
+        except ImportError:
+            raise InputError('--cluster needs submitit: pip install "rankpool[slurm]"') from None
+        try:
+            executor = submitit.AutoExecutor(logs, cluster=self.name)
+            executor.update_parameters(**self.options)
+        except (AssertionError, NameError, RuntimeError, ValueError) as error:
+            raise InputError(f"Cannot use the {self.name} cluster: {error}") from None
+        return executor
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        from submitit.core.utils import FailedJobError
+
+        try:
+            self.jobs.append(
+                self._connect(self.logs).submit(_in_session, self.session, function, *args)
+            )
+        except FailedJobError as error:
+            raise InputError(f"The cluster refused a job: {error}") from None
+        return self.jobs[-1]
+
+    def close(self) -> None:
+        for job in self.jobs:
+            if not job.done():
+                job.cancel(check=False)
