@@ -62,21 +62,56 @@ def workspace(data_root, tmp_path, monkeypatch):
         sys.modules.pop(path.stem, None)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run(page, workspace):
-    namespace = {}
+# These have only commands that take hours or need other machines, or nothing to run.
+NOT_RUN = (
+    "code-map.md",
+    "devices.md",
+    "layer-speed.md",
+    "results.md",
+    "training-speed.md",
+    "table.md",
+)
+
+
+def examples(page):
+    """(file name or None, language, text) of each Python block, command and file that is run."""
     for skipped, language, body in BLOCK.findall(page.read_text(encoding="utf-8")):
-        if skipped:
-            continue
-        if file := re.match(r"# (\w+\.(?:py|yaml))\n", body):
-            (workspace / file[1]).write_text(body)
+        file = re.match(r"# (\w+\.(?:py|yaml))\n", body)
+        if not skipped and (file or language == "python"):
+            yield file and file[1], language, body
+        elif not skipped and language == "sh":
+            lines = body.replace("\\\n", " ").splitlines()
+            yield from (
+                (None, "sh", line) for line in lines if re.match("rankpool |scripts/run ", line)
+            )
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if p.name not in NOT_RUN], ids=lambda page: page.name
+)
+def test_examples_run(page, workspace):
+    namespace, done = {}, 0
+    for file, language, body in examples(page):
+        if file:
+            (workspace / file).write_text(body)
         elif language == "python":
             exec(compile(body, page.name, "exec"), namespace)
-        elif language == "sh":
-            for line in body.replace("\\\n", " ").splitlines():
-                program, *args = shlex.split(line, comments=True) or [None]
-                if program in ("rankpool", "scripts/run"):
-                    main(shortened(args))
+        else:
+            main(shortened(shlex.split(body, comments=True)[1:]))
+        done += not file
+    assert done
+
+
+def test_the_other_pages_have_nothing_to_run():
+    assert [page.name for page in PAGES if page.name in NOT_RUN and any(examples(page))] == []
+
+
+def test_each_change_takes_under_25_lines():
+    blocks = [
+        body for _, language, body in examples(ROOT / "docs/changing.md") if language == "python"
+    ]
+    assert len(blocks) >= 3
+    assert max(body.count("\n") for body in blocks) < 25
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -36,13 +36,32 @@ def section(text, heading):
     return re.search(rf"^## {heading}\n(.*?)^## ", text, re.DOTALL | re.MULTILINE)[1]
 
 
-def test_the_prose_quotes_only_figures_from_the_tables():
-    readme = section((ROOT / "README.md").read_text(encoding="utf-8"), "Results")
+# The table, column and row of each figure that the page's prose quotes, in its order.
+QUOTED = [
+    ("finetune gains", "gain", "awp_exact_max"),
+    ("finetune gains", "gain", "awp"),
+    ("finetune gains", "the paper's gain", "awp_exact_max"),
+    ("finetune", "minus max", "awp"),
+    ("fashion", "the paper, minus max", "awp"),
+    ("tuned finetune", "minus max", "awp_tuned"),
+    ("finetune", "minus max", "awp"),
+    ("tuned finetune gains", "gain", "awp_tuned"),
+    ("tuned small", "minus max", "awp_tuned"),
+    ("fashion", "the paper, minus max", "awp"),
+]
+
+
+def test_the_prose_quotes_each_figure_from_its_own_cell():
+    tables = runpy.run_path(str(ROOT / "scripts/write_results.py"))["TABLES"]
+
+    def figures(table, column, row):
+        return FIGURE.findall(tables[table]()[column][row])
+
     prose = TABLE.sub("", PAGE).replace(section(PAGE, "Not run"), "")  # the paper's own figures
-    prose = re.sub(r"```.*?```|`.*?`", "", prose + readme, flags=re.DOTALL)
-    in_tables = set(FIGURE.findall("".join(TABLE.findall(PAGE))))
-    assert FIGURE.findall(readme)
-    assert set(FIGURE.findall(prose)) <= in_tables
+    prose = re.sub(r"```.*?```|`.*?`", "", prose, flags=re.DOTALL)
+    assert FIGURE.findall(prose) == [figures(*cell)[0] for cell in QUOTED]
+    readme = section((ROOT / "README.md").read_text(encoding="utf-8"), "Results")
+    assert FIGURE.findall(readme) == figures("finetune", "minus max", "awp")
 
 
 @pytest.mark.parametrize("study", sorted(p.name for p in RESULTS.iterdir() if p.is_dir()))

@@ -70,7 +70,9 @@ def target_keyword(kind: type) -> list[str]:
 
 def typed(name: str, value: Any, hint: Any) -> Any:
     """Convert a value, or the text of a flag, to the type of its setting, or refuse it."""
-    if hint is Any or (isinstance(value, dict) and dict[str, Any] in (hint, *get_args(hint))):
+    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    # A union's order depends on which module spelt it first, so 1 must not depend on it to stay 1.
+    if hint is Any or type(value) in kinds or (type(value) is dict and dict[str, Any] in kinds):
         return value
     parser = ArgumentParser(exit_on_error=False)
     try:
@@ -80,7 +82,6 @@ def typed(name: str, value: Any, hint: Any) -> Any:
     try:
         return parser.parse_object({"value": value}).value
     except argparse.ArgumentError:
-        kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
         choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
         wanted = [f"one of {', '.join(dict.fromkeys(choices))}"] * bool(choices)
         names = (getattr(get_origin(kind) or kind, "__name__", "") for kind in kinds)

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from rankpool.config.files import as_yaml, shipped_names
+from rankpool.config.schema import resolve_value
 from rankpool.errors import InputError
 from tests.helpers import resolved
 
@@ -222,3 +223,9 @@ def test_a_saved_config_resolves_to_itself(name, tmp_path):
     config = resolved(f"--config={name}", "--trainer.callbacks+=Timer")
     (tmp_path / "saved.yaml").write_text(as_yaml(config.as_saved()))
     assert resolved(f"--config={tmp_path / 'saved.yaml'}") == config
+
+
+@pytest.mark.parametrize("hint", [int | float, float | int])
+@pytest.mark.parametrize(("text", "kind"), [("1", int), ("1.0", float)])
+def test_a_number_keeps_its_type_whatever_the_order_of_a_union(hint, text, kind):
+    assert type(resolve_value("limit", text, hint)) is kind
