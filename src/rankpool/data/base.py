@@ -1,12 +1,14 @@
 """What classification and few-shot data share: splits, normalisation and batch preparation."""
 
 import dataclasses
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
@@ -116,6 +118,20 @@ class ImageData(LightningDataModule):
         if ours != theirs:
             raise InputError(f"The network was trained on images of {theirs}, and these are {ours}")
         self.spec = dataclasses.replace(spec, classes=self.spec.classes)
+
+    def content(self, split: Split) -> Iterator[np.ndarray]:
+        """Arrays that stand for a split's decoded pixels, in order."""
+        images: ImageSet = getattr(self.splits, split)
+        chunks = torch.arange(len(images)).split(max(1, GPU_CHUNK // math.prod(images.shape)))
+        return (pixels.numpy() for pixels in images.read(chunks, torch.device("cpu")))
+
+    def fingerprint(self, split: Split) -> str:
+        """Equal where a split has the same pixels and labels, wherever its files lie."""
+        labels = getattr(self.splits, split).labels.numpy()
+        digest = hashlib.sha256(repr(self.splits.classes).encode() + labels.tobytes())
+        for part in self.content(split):
+            digest.update(np.ascontiguousarray(part).data)
+        return digest.hexdigest()[:16]
 
     def loader(self, split: Split) -> Loader:
         raise NotImplementedError

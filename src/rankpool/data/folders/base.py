@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.cells import cell_len, set_cell_size
 
 from rankpool.checks import check_at_least, check_fraction
-from rankpool.data.base import ImageData, Splits
+from rankpool.data.base import ImageData, Split, Splits
 from rankpool.data.decode import with_channels
 from rankpool.data.folders.listing import Findings, as_text, find_examples, printable
 from rankpool.data.folders.reading import FileImages
@@ -141,6 +142,9 @@ class FolderData(ImageData):
             images.subset(torch.from_numpy(np.flatnonzero(splits == split))) for split in SPLITS
         )
         return Splits(train, val, test, classes)
+
+    def content(self, split: Split) -> Iterator[np.ndarray]:
+        yield self._digests[split]  # a streamed set need not be decoded again
 
     def _refuse_problems(self, findings: Findings) -> None:
         if findings.problems and not self.skip_bad_files:
