@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from sklearn.datasets import load_digits
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
+CODE = ["--plugins=tests.probes"]  # lets a run that names these be resumed or tested
 STOP = "--trainer.callbacks+=tests.probes.Stop"
 WATCH = "--trainer.callbacks+=tests.probes.Watch"
 

@@ -28,10 +28,27 @@ def test_run_scores_as_it_did(study):
 def test_run_continues(study):
     run = study / "runs/awp/seed0"
     before = read_rows(run / "metrics.csv")
-    main(["fit", f"--resume={run}", "--trainer.max_epochs=4"])
+    main(["fit", f"--resume={run}", "--accept_code", "--trainer.max_epochs=4"])
     *earlier, added = read_rows(run / "metrics.csv")
     assert earlier == before
     assert float(added["train/loss"]) < float(before[-1]["train/loss"])
+
+
+def test_study_takes_another_seed_and_says_what_it_cannot_check(study, capsys):
+    saved = json.loads((study / "study.json").read_text())
+    main(
+        [
+            "study",
+            f"--out={study}",
+            "--pools=max,awp",
+            "--seeds=3",
+            "--workers=0",
+            "--accept_code",
+            *saved["plan"]["flags"],
+        ]
+    )
+    assert [row["n"] for row in read_rows(study / "summary.csv")] == ["3", "3"]
+    assert ("4 run(s) have no fingerprints" in capsys.readouterr().out) == (saved["format"] == 1)
 
 
 def test_study_gives_its_summary_again(study, tmp_path):

@@ -17,6 +17,8 @@ def fit(
     *,
     run_dir: str | Path | None = None,
     resume: str | Path | None = None,
+    plugins: Sequence[str] | None = None,
+    accept_code: bool = False,
 ) -> "Run | None":
     """Train and test an experiment. Of several processes, only the first gets the run.
 
@@ -25,21 +27,24 @@ def fit(
         settings: Under the names of the flags, nested or dotted. A class may be given as itself.
         run_dir: The new run's folder. By default runs/<name>/<time>.
         resume: A run folder to continue from its last epoch.
+        plugins: Modules or .py files to import first. A resumed run imports no others.
+        accept_code: Resume although the code has been edited since.
     """
     from rankpool.config.resolve import resolve
     from rankpool.inference.run import Run
     from rankpool.run_folder import RunFolder
     from rankpool.runs.fit import Training
     from rankpool.runs.process import run_conditions
-    from rankpool.runs.resume import resumed_config
+    from rankpool.runs.resume import requeued_run, resumed_config
 
-    settings = dict(settings or {}) | ({"run_dir": run_dir} if run_dir else {})
+    named = {"run_dir": run_dir, "plugins": plugins}
+    settings = dict(settings or {}) | {key: named[key] for key in named if named[key] is not None}
     resumed = RunFolder.existing(resume) if resume else None
     with run_conditions():
         resolved = (
             resumed_config(resumed, config, settings) if resumed else resolve(config, settings)
         )
-        folder = Training(resolved, resumed).execute()
+        folder = Training(resolved, resumed or requeued_run(resolved), accept_code).execute()
     return Run(folder, resolved) if folder else None
 
 
@@ -67,7 +72,8 @@ def study(
         settings: For every run, as for `fit`.
         out: The folder to fill or continue. By default studies/<name>.
         dry_run: Only check the arms, and list the missing runs.
-        **where: `workers`, `threads`, `cluster`, and `slurm`, a dict of each job's options.
+        **where: `workers`, `threads`, `cluster`, and `slurm`, a dict of each job's options; `redo`
+            for the runs whose settings, data or code have changed, or `accept_code` to keep them.
     """
     from rankpool.config.files import shipped_names
     from rankpool.studies.execution.launch import execute_study

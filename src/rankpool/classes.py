@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import re
 from contextlib import suppress
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
@@ -12,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from rankpool.checks import did_you_mean
 from rankpool.errors import InputError, blaming_settings
+from rankpool.plugins import require_permitted
 from rankpool.signatures import keywords
 
 ClassConfig = dict[str, Any]
@@ -74,6 +76,9 @@ def typed(name: str, value: Any, hint: Any) -> Any:
     # A union's order depends on which module spelt it first, so 1 must not depend on it to stay 1.
     if hint is Any or type(value) in kinds or (type(value) is dict and dict[str, Any] in kinds):
         return value
+    if list[str] not in kinds:  # jsonargparse imports what looks like a class or a function
+        for module in re.findall(r"([^\W\d][\w.]*)\.[^\W\d]", str(value)):
+            require_permitted(module)
     parser = ArgumentParser(exit_on_error=False)
     try:
         parser.add_argument("--value", type=hint)

@@ -17,15 +17,16 @@ class DivergedError(RuntimeError):
     """Training reached a loss that is not finite."""
 
 
+def owner(file: str) -> str:
+    """Whose code a file is: "library", "rankpool" or "user"."""
+    if file.startswith(_PACKAGE):
+        return "rankpool"
+    is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
+    return "library" if is_standard or "-packages" in file else "user"
+
+
 def passed_through(error: BaseException, skip: int = 0) -> set[str]:
-    """Whose code an error came through: "library", "rankpool" or "user"."""
-
-    def owner(file: str) -> str:
-        if file.startswith(_PACKAGE):
-            return "rankpool"
-        is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-        return "library" if is_standard or "-packages" in file else "user"
-
+    """The owners of the code that an error came through."""
     return {owner(frame.filename) for frame in traceback.extract_tb(error.__traceback__)[skip:]}
 
 

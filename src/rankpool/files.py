@@ -48,14 +48,15 @@ def as_cell(value: object) -> object:
     return value
 
 
-def write_table(path: Path, rows: Iterable[Iterable[object]]) -> None:
+def write_table(path: Path, rows: Iterable[Iterable[object]], append: bool = False) -> None:
     """Write rows, the header first, as a CSV file that is safe to open in a spreadsheet."""
     text = io.StringIO()
     csv.writer(text).writerows(map(as_cell, row) for row in rows)
-    write_text(path, text.getvalue())
+    with path.open("ab") if append else replacing(path) as file:
+        file.write(text.getvalue().encode())
 
 
-def write_frame(path: Path, frame: Any) -> None:
+def write_frame(path: Path, frame: Any, append: bool = False) -> None:
     """Write a DataFrame, with an empty cell for each value that it lacks."""
-    cells = frame.astype(object).where(frame.notna(), None)
-    write_table(path, [frame.columns, *cells.itertuples(index=False)])
+    rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    write_table(path, rows if append else [frame.columns, *rows], append)

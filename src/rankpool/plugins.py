@@ -2,10 +2,12 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from rankpool.errors import InputError
@@ -13,17 +15,39 @@ from rankpool.errors import InputError
 ENTRY_POINT_GROUP = "rankpool.pools"
 
 
-def load_plugins(names: Sequence[str]) -> None:
+# While someone else's config is read: the modules that the user has named.
+permitted: ContextVar[Collection[str] | None] = ContextVar("permitted", default=None)
+
+
+class NotPermitted(InputError):
+    """Its argument is the module that a config would have imported."""
+
+
+def require_permitted(module: str) -> None:
+    if (names := permitted.get()) is not None and module_name(module) not in names:
+        raise NotPermitted(module)
+
+
+def module_name(plugin: str) -> str:
+    return Path(plugin).stem if plugin.endswith(".py") else plugin
+
+
+def load_plugins(names: Sequence[str]) -> list[ModuleType]:
     """Import each module once.
 
     Args:
         names: Dotted names, installed or under the current folder, or paths of `.py` files.
     """
+    modules = []
     for name in [names] if isinstance(names, str) else map(str, names):
-        if name.endswith(".py"):
+        require_permitted(name)
+        is_file = name.endswith(".py")
+        modules.append(
             _import_file(Path(name).expanduser().resolve())
-        else:
-            _import_name(name, Path.cwd())
+            if is_file
+            else _import_name(name, Path.cwd())
+        )
+    return modules
 
 
 @cache
@@ -41,19 +65,19 @@ def check_free(name: str, factory: Any, owner: Any) -> None:
         raise InputError(f"The name {name!r} is already registered, by {owner.__module__}.")
 
 
-def _import_name(name: str, folder: Path) -> None:
+def _import_name(name: str, folder: Path) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"The plugin {name!r} is neither a module's name nor a .py file.")
     _search(folder)
     try:
-        import_module(name)
+        return import_module(name)
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise  # one of the plugin's own imports, which its author needs to see
         raise InputError(f"The plugin {name!r} is neither installed nor in {folder}.") from None
 
 
-def _import_file(path: Path) -> None:
+def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise InputError(f"The plugin file {path} does not exist.")
     _search(path.parent)
@@ -61,8 +85,7 @@ def _import_file(path: Path) -> None:
     if path.stem.isidentifier():
         found = importlib.util.find_spec(path.stem)
         if found and found.origin and Path(found.origin).resolve() == path:
-            import_module(path.stem)
-            return
+            return import_module(path.stem)
     name = f"rankpool_plugin:{path.with_suffix('')}".replace(".", "_")
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
@@ -74,6 +97,7 @@ def _import_file(path: Path) -> None:
         except BaseException:
             del sys.modules[name]
             raise
+    return sys.modules[name]
 
 
 def _search(folder: Path) -> None:

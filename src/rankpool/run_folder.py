@@ -16,7 +16,7 @@ from rankpool.checks import check_format
 from rankpool.errors import InputError
 from rankpool.files import write_text
 
-RESULT_FORMAT = 1
+RESULT_FORMAT = 2
 # A classification test is repeated on images that are moved by this many pixels.
 SHIFTS = (1, 2)
 
@@ -56,6 +56,7 @@ class RunFolder:
     metrics, rank_weights, picture = map(
         _file, ("metrics.csv", "rank_weights.csv", "rank_weights.png")
     )
+    identity, job, confusions = map(_file, ("made_from.json", ".slurm_job", "confusions.csv"))
     class_accuracy, confusion = map(_file, ("class_accuracy.csv", "confusion_matrix.csv"))
 
     @classmethod
@@ -77,6 +78,10 @@ class RunFolder:
         """A checkpoint file, or a run folder's `default` one."""
         path = Path(path).expanduser()
         return cls(path).checkpoint(default) if path.is_dir() else path
+
+    @property
+    def has_trained(self) -> bool:
+        return any(file.exists() for file in (self.checkpoint("last"), self.metrics, self.result))
 
     def epochs_done(self) -> int:
         return self.metrics.read_bytes().count(b"\n") - 1 if self.metrics.exists() else 0
@@ -103,20 +108,27 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, resuming: bool) -> Iterator[None]:
-        """Hold the folder against other processes. A new run needs it empty."""
+        """Hold the folder against other processes. A new run needs it to hold no training."""
         if not resuming:
             self._require_empty()
         with locked(self.path, "run"):
             if not resuming:
                 self._require_empty()  # another run may have come and gone meanwhile
-            for leftover in self.path.glob("**/.*.partial"):
+            leftovers = list(self.path.glob("**/.*.partial"))
+            if not resuming:  # of a run that failed before its first epoch ended
+                leftovers += [
+                    *self.path.glob("checkpoints/*.ckpt"),
+                    *self.path.glob("wandb/run_id"),
+                ]
+            for leftover in leftovers:
                 leftover.unlink()
             yield
 
     def _require_empty(self) -> None:
         if self.path.is_file():
             raise InputError(f"The run folder {self.path} is a file. Choose another --run_dir.")
-        if has_contents(self.path):
+        is_ours = self.identity.exists() and self.config.exists()
+        if has_contents(self.path) and (self.has_trained or not is_ours):
             resume = f", or continue it with --resume {self.path}" if self.config.exists() else ""
             raise InputError(
                 f"The run folder {self.path} is already in use. Choose another --run_dir{resume}."

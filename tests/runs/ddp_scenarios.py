@@ -12,7 +12,7 @@ from rankpool.commands.fit import fit
 from rankpool.runs.trainer.sync_norm import CPUSyncBatchNorm
 from tests.helpers import QUICK
 from tests.miniatures import OMNIGLOT_FLAGS
-from tests.probes import STOP, WATCH, Crash
+from tests.probes import CODE, STOP, WATCH, Crash
 
 TWO = ["--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.logger=false"]
 DIGITS = [*QUICK, "--model.network_options.hidden=[8]", "--model.network_options.dropout=0.3"]
@@ -47,7 +47,7 @@ def main(out, data_root):
             watched(folder, *DIGITS)
         del os.environ["STOP_AT"]
         distributed.barrier()
-        fit([f"--resume={folder / 'run'}"])
+        fit([*CODE, f"--resume={folder / 'run'}"])
     watched(out / "synced", *DIGITS, "--trainer.sync_batchnorm=true")
     compare_batch_norm()
     few_shot = ["--config=omniglot", f"--data.root={data_root}", *OMNIGLOT_FLAGS]

@@ -18,7 +18,7 @@ from tests.helpers import (
     run_python,
     wandb_records,
 )
-from tests.probes import STOP, WATCH
+from tests.probes import CODE, STOP, WATCH
 
 pytestmark = pytest.mark.xdist_group("ddp")
 
@@ -58,7 +58,10 @@ def test_ranks_see_different_data_and_hold_identical_weights(runs, name):
 def test_every_evaluation_sample_counts_once(runs, name, count):
     shared = read_result(runs / name / "run")["test"]
     alone = Evaluation(
-        RunFolder(runs / name / "run"), "test", None, {"trainer.accelerator": "cpu"}
+        RunFolder(runs / name / "run"),
+        "test",
+        None,
+        {"trainer.accelerator": "cpu", "plugins": ["tests.probes"]},
     ).scores
     assert shared["count"] == count
     for key, value in shared.items():
@@ -77,7 +80,7 @@ def test_processes_that_lightning_starts_share_one_run_across_a_stop(tmp_path):
     stopped = run_python(*command, *flags, cwd=tmp_path, env=env | {"STOP_AT": "2 SIGTERM"})
     assert (stopped.returncode, stopped.stderr.count("--resume")) == (143, 1), stopped.stderr
     (folder,) = tmp_path.glob("runs/digits/*")
-    done = run_python(*command, f"--resume={folder}", cwd=tmp_path, env=env)
+    done = run_python(*command, *CODE, f"--resume={folder}", cwd=tmp_path, env=env)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.count("test accuracy") == 1
     assert_ranks_agree(tmp_path)

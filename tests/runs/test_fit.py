@@ -64,7 +64,7 @@ class TestBareFit:
         assert result["test"]["accuracy"] >= 0.96
         assert result["test"]["count"] == 359
         assert min(values[0] for values in result["rank_weights"].values()) < 0.95
-        assert (result["format"], result["backend"], result["seed"]) == (1, "numba", 0)
+        assert (result["format"], result["backend"], result["seed"]) == (2, "numba", 0)
         assert f"{result['test']['accuracy']:.2%}" in done.stdout
         assert done.stderr == ""
         assert (folder / "rank_weights.png").read_bytes().startswith(b"\x89PNG")

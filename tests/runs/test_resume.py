@@ -1,6 +1,7 @@
 import errno
 import os
 import shutil
+import signal
 from unittest.mock import Mock
 
 import pytest
@@ -18,7 +19,7 @@ from tests.helpers import (
     weights,
 )
 from tests.miniatures import OMNIGLOT_FLAGS
-from tests.probes import STOP, Crash
+from tests.probes import CODE, STOP, Crash
 
 # Everything with a random stream or a state: dropout, augmentation, Adam and a schedule.
 FLAGS = [
@@ -47,7 +48,7 @@ def crash(folder, flags, epoch, monkeypatch):
 def test_resumed_run_equals_an_unbroken_one(epoch, unbroken, tmp_path, monkeypatch):
     crash(tmp_path / "run", FLAGS, epoch, monkeypatch)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    main(["fit", f"--resume={moved}"])
+    main(["fit", *CODE, f"--resume={moved}"])
     assert_same_run(moved, unbroken)
 
 
@@ -76,7 +77,7 @@ def test_resuming_is_exact_under_other_settings(extra, tmp_path, monkeypatch):
     flags = [*(flag for flag in FLAGS if not unfit or unfit not in flag), *extra]
     fit(tmp_path / "unbroken", *flags)
     crash(tmp_path / "run", flags, 2, monkeypatch)
-    main(["fit", f"--resume={tmp_path / 'run'}"])
+    main(["fit", *CODE, f"--resume={tmp_path / 'run'}"])
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -89,7 +90,7 @@ def test_few_shot_run_resumes_exactly(sampler, data_root, tmp_path, monkeypatch)
     ]
     fit(tmp_path / "unbroken", *flags)
     crash(tmp_path / "run", flags, 1, monkeypatch)
-    main(["fit", f"--resume={tmp_path / 'run'}"])
+    main(["fit", *CODE, f"--resume={tmp_path / 'run'}"])
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -99,8 +100,8 @@ def test_signal_loses_nothing(name, status, unbroken, tmp_path):
     done = run_python(*command, env=os.environ | {"STOP_AT": f"2 {name}"})
     assert done.returncode == status
     assert "Traceback" not in done.stderr
-    assert name == "SIGKILL" or f"--resume {tmp_path}" in done.stderr
-    main(["fit", f"--resume={tmp_path}"])
+    assert name == "SIGKILL" or f"--resume {tmp_path} --plugins tests.probes\n" in done.stderr
+    main(["fit", *CODE, f"--resume={tmp_path}"])
     assert_same_run(tmp_path, unbroken)
     if name == "SIGTERM":
         records = [record for part in wandb_records(tmp_path) for record in part]
@@ -115,21 +116,21 @@ def test_full_disk_keeps_the_last_good_checkpoint(unbroken, tmp_path, monkeypatc
     crash(tmp_path, FLAGS, 3, monkeypatch)
     before = weights(tmp_path)
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with monkeypatch.context() as patch:  # there is room for the config alone
-        patch.setattr(os, "fsync", Mock(side_effect=[None, full, full]))
-        assert "No space left" in refusal(capsys, "fit", f"--resume={tmp_path}")
+    with monkeypatch.context() as patch:  # there is room for the config and the identity alone
+        patch.setattr(os, "fsync", Mock(side_effect=[None, None, full, full]))
+        assert "No space left" in refusal(capsys, "fit", *CODE, f"--resume={tmp_path}")
     assert_same_weights(weights(tmp_path), before)
-    main(["fit", f"--resume={tmp_path}"])
+    main(["fit", *CODE, f"--resume={tmp_path}"])
     assert_same_run(tmp_path, unbroken)
 
 
 def test_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
     fit(tmp_path, *FLAGS, "--trainer.max_epochs=3")
     short = read_result(tmp_path)
-    main(["fit", f"--resume={tmp_path}"])
+    main(["fit", *CODE, f"--resume={tmp_path}"])
     for key in ("test", "rank_weights", "epochs"):
         assert read_result(tmp_path)[key] == short[key]
-    main(["fit", f"--resume={tmp_path}", "--trainer.max_epochs=4"])
+    main(["fit", *CODE, f"--resume={tmp_path}", "--trainer.max_epochs=4"])
     assert_same_run(tmp_path, unbroken)
 
 
@@ -144,7 +145,7 @@ def test_finished_run_can_be_resumed_and_extended(unbroken, tmp_path):
     ],
 )
 def test_conflicting_flag_is_refused(flag, message, unbroken, capsys):
-    assert message in refusal(capsys, "fit", f"--resume={unbroken}", flag)
+    assert message in refusal(capsys, "fit", *CODE, f"--resume={unbroken}", flag)
     assert (unbroken / "result.json").exists()
 
 
@@ -153,10 +154,75 @@ def test_other_data_is_refused(data_root, tmp_path, capsys):
     flags = ["--config=cifar10_finetune", "--finetune.start_epoch=0", "--trainer.max_epochs=1"]
     fit(tmp_path / "run", *flags, f"--data.root={tmp_path}")
     shutil.copy(root / "test_batch", root / "data_batch_1")
-    assert "not what the run was trained on" in refusal(capsys, "fit", f"--resume={tmp_path}/run")
+    assert "training images or labels have changed" in refusal(
+        capsys, "fit", f"--resume={tmp_path}/run"
+    )
 
 
 def test_damaged_checkpoint_is_named(unbroken, tmp_path, capsys):
     last = shutil.copytree(unbroken, tmp_path / "run") / "checkpoints/last.ckpt"
     last.write_bytes(last.read_bytes()[:1000])
-    assert f"{last} is damaged" in refusal(capsys, "fit", f"--resume={tmp_path / 'run'}")
+    assert f"{last} is damaged" in refusal(capsys, "fit", *CODE, f"--resume={tmp_path / 'run'}")
+
+
+@pytest.mark.parametrize("damage", ["best", "cut best", "last"])
+def test_a_finished_run_without_its_checkpoint_keeps_its_result(damage, unbroken, tmp_path, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    path = run / f"checkpoints/{damage.split()[-1]}.ckpt"
+    os.truncate(path, 1000) if "cut" in damage else path.unlink()
+    assert str(path) in refusal(capsys, "fit", *CODE, f"--resume={run}", "--trainer.max_epochs=5")
+    assert read_result(run) == read_result(unbroken)
+
+
+def test_a_result_stays_until_a_longer_run_has_its_own(unbroken, tmp_path, monkeypatch):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    (run / "checkpoints/pretrained.ckpt").unlink()
+    longer = ["fit", *CODE, f"--resume={run}", "--trainer.max_epochs=5"]
+    monkeypatch.setenv("STOP_AT", "4 crash")
+    with pytest.raises(Crash):
+        main(longer)
+    assert read_result(run) == read_result(unbroken)
+    monkeypatch.delenv("STOP_AT")
+    main(longer)
+    assert read_result(run)["epochs"] == 5
+    assert read_result(run)["pretrained"] == read_result(unbroken)["pretrained"]
+
+
+def test_the_scores_are_written_before_any_chart(tmp_path, monkeypatch):
+    monkeypatch.setattr("rankpool.callbacks.WeightTrajectories.plot", Mock(side_effect=Crash))
+    with pytest.raises(Crash):
+        fit(tmp_path, *QUICK)
+    assert read_result(tmp_path)["test"]["count"] == 359
+
+
+def test_a_run_that_failed_before_its_first_epoch_leaves_its_folder_usable(tmp_path, monkeypatch):
+    crash(tmp_path, FLAGS, 0, monkeypatch)
+    assert fit(tmp_path, *QUICK, "--model.pool=avg")["pool"] == "avg"
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_requeued_job_continues_its_run(named, unbroken, tmp_path, monkeypatch):
+    slurm = {"NTASKS": 1, "JOB_NAME": "job", "JOB_ID": 7, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+    for name, value in slurm.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "lightning.pytorch.trainer.connectors.signal_connector.call",
+        scontrol := Mock(return_value=0),
+    )
+    command = ["fit", *FLAGS, "--trainer.logger=false", *["--run_dir=runs/digits/a"] * named]
+
+    def requeue(self, trainer, *_):
+        if trainer.current_epoch == 3:
+            signal.raise_signal(signal.SIGUSR1)
+            raise Crash
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tests.probes.Stop.on_train_batch_end", requeue)
+        with pytest.raises(Crash):
+            main(command)
+    scontrol.assert_called_once_with(["scontrol", "requeue", "7"])
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    main(command)
+    (run,) = tmp_path.glob("runs/digits/*")
+    assert_same_run(run, unbroken)

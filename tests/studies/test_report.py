@@ -157,8 +157,8 @@ def test_unlike_damaged_and_newer_folders_are_refused(tmp_path, capsys):
     assert "trainer.max_epochs is 9" in refusal(capsys, "report", tmp_path)
     (tmp_path / "runs/max/seed1/result.json").write_text("{")
     assert "seed1/result.json" in refusal(capsys, "report", tmp_path)
-    (tmp_path / "study.json").write_text(json.dumps({"format": 2}))
-    assert "has format 2" in refusal(capsys, "report", tmp_path)
+    (tmp_path / "study.json").write_text(json.dumps({"format": 3}))
+    assert "has format 3" in refusal(capsys, "report", tmp_path)
 
 
 def test_help_does_not_load_torch():

@@ -9,7 +9,7 @@ from rankpool.cli import main
 from rankpool.tasks.replay import Replay, obstacle
 from tests.helpers import QUICK, assert_same_run, fit, read_rows, weights
 from tests.miniatures import OMNIGLOT_FLAGS
-from tests.probes import STOP, Crash
+from tests.probes import CODE, STOP, Crash
 
 WHOLE_EPOCHS = "--trainer.limit_train_batches=null"  # they end with a short batch
 SETTINGS = {
@@ -140,5 +140,5 @@ def test_replayed_run_resumes(tmp_path, monkeypatch):
         patch.setenv("STOP_AT", "2 crash")
         with pytest.raises(Crash):
             fit(tmp_path / "run", *flags)
-    main(["fit", f"--resume={tmp_path / 'run'}"])
+    main(["fit", *CODE, f"--resume={tmp_path / 'run'}"])
     torch.testing.assert_close(weights(tmp_path / "run"), weights(tmp_path / "unbroken"))

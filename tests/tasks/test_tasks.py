@@ -4,8 +4,10 @@ from lightning.pytorch import Trainer
 from scipy import stats
 
 from rankpool.data import DataSpec
+from rankpool.run_folder import RunFolder
+from rankpool.runs.evaluate import write_class_tables
 from rankpool.tasks import Classifier, MatchingNetwork
-from rankpool.tasks.scores import Samples, accuracy_and_loss, episode_interval, shift
+from rankpool.tasks.scores import Samples, accuracy_and_loss, class_scores, episode_interval, shift
 from tests.helpers import QUICK, fit, read_rows
 from tests.miniatures import OMNIGLOT_FLAGS
 
@@ -80,3 +82,12 @@ def test_few_shot_options_learn(flags, data_root, tmp_path):
     assert test["accuracy"] > 0.5
     # A second softmax would hold a 4-way loss above log(1 + 3 / e) = 0.74.
     assert float(read_rows(tmp_path / "metrics.csv")[-1]["train/loss"]) < 0.7
+
+
+def test_many_classes_are_scored_without_a_matrix(tmp_path):
+    labels, names = torch.arange(50_000), [f"c{number}" for number in range(50_000)]
+    scores = class_scores(labels.clamp(min=1), labels, names)
+    write_class_tables(scores, RunFolder(tmp_path))
+    assert [scores["class_accuracy"][name] for name in names[:2]] == [0, 1]
+    pairs = read_rows(tmp_path / "confusions.csv")
+    assert (len(pairs), pairs[0]) == (50_000, {"true": "c0", "predicted": "c1", "count": "1"})

@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
+from lightning_utilities.core.apply_func import apply_to_collection
 from matplotlib import style
 from matplotlib.figure import Figure
 from torch import nn
@@ -24,21 +27,26 @@ class WeightTrajectories(Callback):
     Values kept per channel are averaged over the channels.
 
     Attributes:
-        history: By layer, then parameter (such as "weights" or "beta"), the values at each
+        history: By layer, then parameter (such as "weights" or "beta"), a row of values for each
             recording. The first is of `first_epoch`, which is -1 for the start of training.
         switch: The epochs that were spent pretraining, if any.
     """
 
     def __init__(self) -> None:
-        self.history: dict[str, dict[str, list[list[float]]]] = {}
+        self.history: dict[str, dict[str, np.ndarray]] = {}
         self.first_epoch = -1
         self.switch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"history": self.history, "first_epoch": self.first_epoch, "switch": self.switch}
+        history = apply_to_collection(self.history, np.ndarray, torch.from_numpy)
+        return {"history": history, "first_epoch": self.first_epoch, "switch": self.switch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.history, self.switch = state_dict["history"], state_dict.get("switch")
+        self.history = {
+            layer: {name: torch.as_tensor(rows).numpy() for name, rows in parameters.items()}
+            for layer, parameters in state_dict["history"].items()
+        }
+        self.switch = state_dict.get("switch")
         self.first_epoch = state_dict.get("first_epoch", -1)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -51,7 +59,9 @@ class WeightTrajectories(Callback):
         if any(layer.pretraining for layer in awp_layers(pl_module)):
             self.switch = trainer.current_epoch + 1
         for name, series in self._shown().items():
-            pl_module.log_dict({f"rank_weights/{name}/{r}": line[-1] for r, line in series.items()})
+            pl_module.log_dict(
+                {f"rank_weights/{name}/{r}": float(line[-1]) for r, line in series.items()}
+            )
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers:
@@ -62,7 +72,11 @@ class WeightTrajectories(Callback):
                 for name, series in self._shown().items():
                     epochs = [self.first_epoch + 1 + index for index in range(len(series[1]))]
                     charts[f"trajectories/{name}"] = line_series(
-                        epochs, [*series.values()], [*map(str, series)], name, "epochs trained"
+                        epochs,
+                        [line.tolist() for line in series.values()],
+                        [*map(str, series)],
+                        name,
+                        "epochs trained",
                     )
                 logger.experiment.log(charts)
 
@@ -71,25 +85,25 @@ class WeightTrajectories(Callback):
         for layer, pool in named_pools(model.network if isinstance(model, Task) else model).items():
             for parameter, values in learned_values(pool).items():
                 values = values.float().flatten(0, -2).mean(0) if values.ndim > 1 else values
-                series = self.history.setdefault(layer, {}).setdefault(parameter, [])
-                series[epoch - self.first_epoch :] = [values.flatten().tolist()]
+                own, row = self.history.setdefault(layer, {}), values.float().cpu().reshape(1, -1)
+                earlier = own.get(parameter, row[:0].numpy())[: epoch - self.first_epoch]
+                own[parameter] = np.concatenate([earlier, row.numpy()])
 
-    def _shown(self) -> dict[str, dict[int, list[float]]]:
+    def _shown(self) -> dict[str, dict[int, np.ndarray]]:
         return {
-            f"{layer}/{parameter}": {
-                r: [v[r - 1] for v in series] for r in shown_ranks(len(series[0]))
-            }
+            f"{layer}/{parameter}": {rank: rows[:, rank - 1] for rank in shown_ranks(rows.shape[1])}
             for layer, parameters in self.history.items()
-            for parameter, series in parameters.items()
+            for parameter, rows in parameters.items()
         }
 
-    def table(self) -> pd.DataFrame:
-        """A row for each epoch, layer, parameter and rank. Rank 1 is the largest cell."""
+    def table(self, since: int = -1) -> pd.DataFrame:
+        """A row for each epoch from `since`, layer, parameter and rank. Rank 1 is the largest."""
+        since = max(since, self.first_epoch)
         rows = [
             (epoch, layer, parameter, rank, value)
             for layer, parameters in self.history.items()
             for parameter, series in parameters.items()
-            for epoch, values in enumerate(series, self.first_epoch)
+            for epoch, values in enumerate(series[since - self.first_epoch :].tolist(), since)
             for rank, value in enumerate(values, 1)
         ]
         rows.sort(key=lambda row: row[0])

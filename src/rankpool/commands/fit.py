@@ -20,14 +20,14 @@ def fit(args: list[str]) -> None:
     asks = [word for word in args if word.split("=")[0] in ("-h", "--help", "--print_config")]
     asks += [word for word in args if re.match(r"--\w+\.help", word)]  # --data.help Omniglot
     words = [re.sub(r"^(--\w+)\.help", r"\1", w) for w in args if w not in asks or ".help" in w]
-    settings = only_flags(words)
+    settings = only_flags([word for word in words if word != "--accept_code"])
     configs, resume = settings.pop("config", None), settings.pop("resume", None)
     if asks:
         from rankpool.commands.help import print_config, print_help
 
         (print_config if "print_config" in asks[0] else print_help)(configs, settings)
         raise SystemExit(0)
-    if run := rankpool.fit(configs, settings, resume=resume):
+    if run := rankpool.fit(configs, settings, resume=resume, accept_code="--accept_code" in args):
         print_rows([*result_rows(run.result), ("files", str(run.path))])
 
 

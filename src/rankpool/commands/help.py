@@ -14,6 +14,7 @@ from rankpool.signatures import REQUIRED
 
 USAGE = """usage: rankpool fit [--config NAME] [--resume FOLDER] [--print_config] [--KEY=VALUE]
 
+--accept_code lets --resume go on although the code has been edited.
 --config takes a shipped experiment or a file, and may be repeated. --model, --data, --optimizer
 and --lr_scheduler each take a class. These are the settings of the classes now chosen:"""
 

@@ -28,6 +28,9 @@ def _parser(kind: str, description: str) -> argparse.ArgumentParser:
     add("--cluster", choices=("slurm", "local"), help="submit each run as a job, with submitit")
     job = "a Slurm job's option, such as partition=gpu, timeout_min=60 or gpus_per_node=0"
     add("--slurm", action="append", default=[], metavar="KEY=VALUE", help=job)
+    add = parser.add_argument_group("if settings, data or code have changed").add_argument
+    add("--redo", action="store_true", help="do the affected runs again; the old ones are kept")
+    add("--accept_code", action="store_true", help="keep runs whose code was edited, and say so")
     return parser
 
 

@@ -154,7 +154,7 @@ def _checked(tree: Tree) -> Config:
     model, data = values["model"]["init_args"], values["data"]["init_args"]
     if "pool" in model:
         model["pool"] = model["pool"] or DEFAULT_POOL
-    if issubclass(find_class("data", values["data"]["class_path"], object), ImageData):
+    if issubclass(find_class("data", values["data"]["class_path"], BASES["data"]), ImageData):
         values["trainer"]["use_distributed_sampler"] = False  # ours divide the data themselves
     # So that the saved config works from any folder.
     for section, key in [

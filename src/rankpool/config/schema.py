@@ -1,11 +1,11 @@
 """Holding settings to the constructors that will get them."""
 
 import inspect
-import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from importlib import import_module
 from typing import Any, get_args
 
 from lightning.pytorch import LightningDataModule, LightningModule
@@ -18,6 +18,7 @@ from rankpool.errors import InputError
 from rankpool.plugins import load_plugins
 from rankpool.signatures import REQUIRED, Keyword, keywords
 
+LIBRARY_MODULES = ("rankpool.", "torch.optim.", "lightning.pytorch.")
 # A run gives these to its task and its data from settings of their own.
 _SUPPLIED = {"model": ("optimizer", "lr_scheduler", "seed"), "data": ("training_seed",)}
 
@@ -107,8 +108,11 @@ def find_class(key: str, name: Any, *bases: type) -> type:
     module, _, own = str(name).strip(".").rpartition(".")
     found: dict[str, Any] = {}
     if module:
-        load_plugins([module])
-        found = {own: getattr(pkgutil.resolve_name(module), own, None)}
+        # A library's class can only be one of `bases`, so it needs nobody's leave.
+        if object in bases or not f"{module}.".startswith(LIBRARY_MODULES):
+            load_plugins([module])
+        with suppress(ImportError):
+            found = {own: getattr(import_module(module), own, None)}
     elif object not in bases:
         for kind in _subclasses(*bases):
             found.setdefault(kind.__name__, kind)

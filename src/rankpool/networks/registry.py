@@ -37,6 +37,10 @@ def list_networks() -> list[str]:
     return sorted(_builders)
 
 
+def find_builder(name: object) -> Callable[..., nn.Module] | None:
+    return _builders.get(str(name))
+
+
 def create_network(name: str, blueprint: Blueprint, /, **options: Any) -> nn.Module:
     """Build a registered network, `timm/NAME`, `torchvision/NAME` or `my_module.MyNet`."""
     if name not in _builders and is_external(name):

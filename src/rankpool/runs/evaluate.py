@@ -1,5 +1,6 @@
 """Scoring a checkpoint on the validation or test split."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from rankpool.run_folder import RunFolder, timestamp
 from rankpool.runs.building import create_data, restore_task
 from rankpool.runs.tracking import log_result, tracked
 from rankpool.runs.trainer import create_trainer
+from rankpool.runs.trust import saved_config
 from rankpool.tasks import Task
 from rankpool.tasks.checkpoints import read_checkpoint
 
@@ -54,6 +56,8 @@ class Evaluation:
         self, folder: RunFolder | None, split: str, configs: Any, settings: Settings
     ) -> None:
         self.arguments = as_flags({"config": configs} | settings)
+        if folder:
+            saved_config(folder, settings)
         own = ([folder.config, *as_list(configs)], _ONE_DEVICE) if folder else (configs,)
         self.config = config = resolve(*own, settings)
         if not (source := config.ckpt_path or (folder and folder.path)):
@@ -65,7 +69,12 @@ class Evaluation:
         if isinstance(data, ImageData) and task.spec:
             data.adopt(task.spec)
         task.build_for(data)
-        self.trainer: Trainer = create_trainer(config.trainer | {"logger": False})
+        aside = (
+            config.trainer["default_root_dir"] or (folder.path if folder else Path()) / "lightning"
+        )
+        self.trainer: Trainer = create_trainer(
+            config.trainer | {"logger": False, "default_root_dir": str(aside)}
+        )
         if not (scores := score(self.trainer, task, data, [split]).get(split)):
             raise InputError(
                 f"Nothing was scored: no {split} data, or trainer.limit_{split}_batches is 0."
@@ -76,19 +85,31 @@ class Evaluation:
         """Keep the scores beside the run's own, since the settings may ask another question."""
         place, scores = RunFolder(folder.path / "tests" / timestamp()), dict(self.scores or {})
         write_class_tables(scores, place)
-        write_json(place.path / "scores.json", {"arguments": self.arguments, "test": scores})
+        write_json(
+            place.path / "scores.json",
+            without_tables({"arguments": self.arguments, "test": scores}),
+        )
         with tracked(self.trainer, place, self.config, "-test"):
             log_result(self.trainer, {"test": self.scores})
         return place.path
 
 
+def without_tables(result: dict[str, Any]) -> dict[str, Any]:
+    """A result without what goes into the class tables."""
+    test = {k: v for k, v in result.get("test", {}).items() if not k.startswith("confusion")}
+    return result | ({"test": test} if test else {})
+
+
 def write_class_tables(scores: dict[str, Any], folder: RunFolder) -> None:
-    """Move a test's confusion matrix out of its scores, into CSV files."""
-    if (matrix := scores.pop("confusion_matrix", None)) is None:
+    if "confusions" not in scores:
         return
-    accuracy = scores["class_accuracy"]
-    rows = dict(zip(accuracy, matrix, strict=True))
-    counts = ((name, sum(row), accuracy[name]) for name, row in rows.items())
-    write_table(folder.class_accuracy, [("class", "count", "accuracy"), *counts])
-    cells = ((name, *row) for name, row in rows.items())
-    write_table(folder.confusion, [("true \\ predicted", *rows), *cells])
+    accuracy, counts = scores["class_accuracy"], Counter[str]()
+    for name, _, count in scores["confusions"]:
+        counts[name] += count
+    rows = ((name, counts[name], share) for name, share in accuracy.items())
+    write_table(folder.class_accuracy, [("class", "count", "accuracy"), *rows])
+    if matrix := scores.get("confusion_matrix"):
+        cells = ((name, *row) for name, row in zip(accuracy, matrix, strict=True))
+        write_table(folder.confusion, [("true \\ predicted", *accuracy), *cells])
+    else:
+        write_table(folder.confusions, [("true", "predicted", "count"), *scores["confusions"]])

@@ -1,5 +1,6 @@
 """A whole run: train, score the chosen checkpoints, and write the folder."""
 
+import os
 import shlex
 import sys
 import time
@@ -16,15 +17,18 @@ from rankpool.config.settings import Config
 from rankpool.data import ImageData
 from rankpool.errors import InputError, blaming_settings
 from rankpool.files import write_bytes, write_json, write_text
+from rankpool.identity import Identity
 from rankpool.run_folder import RESULT_FORMAT, RunFolder
 from rankpool.runs.building import create_data, create_task, restore_task
-from rankpool.runs.evaluate import score, write_class_tables
+from rankpool.runs.evaluate import score, without_tables, write_class_tables
+from rankpool.runs.identify import identify
 from rankpool.runs.pretraining import adopt_pretraining
 from rankpool.runs.provenance import describe_model, describe_setting
 from rankpool.runs.recorder import RunRecorder
-from rankpool.runs.resume import ExactResume
+from rankpool.runs.resume import ExactResume, job_mark, require_same_run
 from rankpool.runs.tracking import log_result, tracked, uses_wandb
 from rankpool.runs.trainer import create_trainer
+from rankpool.runs.trust import named_code
 from rankpool.tasks.checkpoints import read_checkpoint, saved_spec
 from rankpool.tasks.optimizers import create_optimization
 
@@ -34,9 +38,12 @@ class Training:
 
     Args:
         resumed: The folder of a run to continue.
+        accept_code: Continue it although its code has been edited.
     """
 
-    def __init__(self, config: Config, resumed: RunFolder | None = None) -> None:
+    def __init__(
+        self, config: Config, resumed: RunFolder | None = None, accept_code: bool = False
+    ) -> None:
         self.started, self.config, self.resuming = time.perf_counter(), config, bool(resumed)
         self.folder = resumed or RunFolder.new(config.run_dir, config.name)
         last = self.folder.checkpoint("last")
@@ -47,6 +54,9 @@ class Training:
         self._create_trainer()
         self.task.build_for(self.data, self.data.train_dataloader)
         self._check_steps()
+        self.identity = identify(config, self.task, self.data)
+        if resumed:
+            require_same_run(resumed, self.identity, accept_code)
         if not self.start_from:
             self.finetune.set_start(self.task)
             return
@@ -106,7 +116,13 @@ class Training:
             if trainer.is_global_zero:
                 stack.enter_context(folder.claimed(self.resuming))
                 write_text(folder.config, as_yaml(self.config.as_saved()))
-                folder.result.unlink(missing_ok=True)  # it would describe a shorter run
+                earlier = Identity.read(folder.identity) if folder.has_trained else None
+                if (
+                    earlier or not folder.has_trained
+                ):  # or it would vouch for epochs that it never saw
+                    self.identity.after(earlier).write(folder.identity)
+                if "SLURM_JOB_ID" in os.environ:
+                    write_text(folder.job, job_mark(self.config))
                 if self.finetune.weights_from and not (
                     self.finetune.start_epoch or self.start_from
                 ):
@@ -123,7 +139,9 @@ class Training:
             except (SystemExit, KeyboardInterrupt) as stop:  # Lightning exits with 0 or 1
                 if not trainer.is_global_zero:
                     return None  # for any other status, Lightning would kill the first rank
-                command = shlex.join(["rankpool", "fit", "--resume", str(folder.path)])
+                code = named_code(self.config.as_saved())
+                words = ["--resume", str(folder.path), *["--plugins"] * bool(code), *code]
+                command = shlex.join(["rankpool", "fit", *words])
                 print(f"Stopped. To continue: {command}", file=sys.stderr)
                 raise (
                     SystemExit(143) if isinstance(stop, SIGTERMException) else KeyboardInterrupt
@@ -151,11 +169,10 @@ class Training:
         of_last_epoch, config = describe_model(self.task), self.config
         result: Any = {"format": RESULT_FORMAT, "name": config.name, "seed": config.seed_everything}
         result |= self._score("best")
-        with suppress(
-            InputError
-        ):  # weights from elsewhere, which cannot be scored as what they are
-            result["pretrained"] = self._score("pretrained")
-            result["pretrained"].get("test", {}).pop("confusion_matrix", None)
+        if self.resuming and self.folder.result.exists():  # in case that checkpoint is gone
+            result |= {k: v for k, v in self.folder.read_result().items() if k == "pretrained"}
+        with suppress(InputError):  # there is none, or it is from a network that we cannot build
+            result["pretrained"] = without_tables(self._score("pretrained"))
         result |= {"best_epoch": self.recorder.best["epoch"], "epochs": len(self.recorder.rows)}
         timing = {
             "seconds": time.perf_counter() - self.started,
@@ -181,12 +198,13 @@ class Training:
         return score(self.trainer, task, self.data, ("val", "test"))
 
     def _write(self, result: dict[str, Any]) -> None:
+        """The scores come before any chart or upload."""
         self.recorder.write_tables()
+        write_class_tables(result.get("test", {}), self.folder)
+        write_json(self.folder.result, without_tables(result))  # this marks the run as finished
         if self.trajectories.history:
             self.trajectories.plot(self.folder.picture)
         log_result(self.trainer, result)
-        write_class_tables(result.get("test", {}), self.folder)
-        write_json(self.folder.result, result)  # last, because it marks the run as finished
 
 
 def _schedule(config: Config) -> PretrainThenFinetune:

@@ -13,7 +13,7 @@ from rankpool.files import replacing
 from rankpool.pooling import parameter_groups
 from rankpool.pooling.awp import awp_layers
 from rankpool.run_folder import RunFolder
-from rankpool.runs.recorder import RunRecorder
+from rankpool.runs.recorder import RunRecorder, saved_rows
 from rankpool.tasks import Classifier, MatchingNetwork, Task
 from rankpool.tasks.checkpoints import read_checkpoint
 
@@ -51,9 +51,9 @@ def adopt_pretraining(source: Path, model: Task, folder: RunFolder, trainer: Tra
     checkpoint = _with_own_pooling(read_checkpoint(source), model)
     recorded = checkpoint["callbacks"][RunRecorder.__name__]
     recorded |= {"seconds": [], "wandb_step": 0}
-    steps = checkpoint["global_step"] // len(recorded["rows"])
+    steps = checkpoint["global_step"] // len(rows := saved_rows(recorded))
     for logger in trainer.loggers:
-        for row in recorded["rows"]:
+        for row in rows:
             logger.log_metrics(row, step=(row["epoch"] + 1) * steps - 1)
     for name in ("pretrained", "last"):  # `last` is what a resumed run goes by
         with replacing(folder.checkpoint(name)) as file:

@@ -1,11 +1,13 @@
 """Writing a run's checkpoints and tables as each epoch ends."""
 
+import json
 import math
 import time
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 
@@ -22,8 +24,8 @@ Row = dict[str, float]
 class RunRecorder(Checkpoint):
     """Keeps `last.ckpt`, `best.ckpt`, `pretrained.ckpt` and the CSV files.
 
-    The tables' rows are part of each checkpoint, and the files are rewritten from them. So a
-    resumed run has no gap or repeat, wherever it was stopped.
+    The tables' rows are part of each checkpoint, and a resumed run rewrites the files from them. So
+    it has no gap or repeat, wherever it was stopped.
 
     Attributes:
         best: The scores of the fine-tuning's most accurate validation; the lower loss wins a tie.
@@ -40,13 +42,17 @@ class RunRecorder(Checkpoint):
         self.seconds: list[float] = []
         self.wandb_step = 0
         self.written: set[str] = set()
+        self._lines = ""  # the rows as JSON, which costs next to nothing to save again
+        self._columns: list[str] = []  # of the metrics file, once this process has written it
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("rows", "best", "seconds", "wandb_step")}
+        history = {"rows": self._lines, "seconds": torch.from_numpy(np.array(self.seconds))}
+        return history | {"best": self.best, "wandb_step": self.wandb_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in self.state_dict():
-            setattr(self, name, state_dict[name])
+        self.best, self.wandb_step = state_dict["best"], state_dict["wandb_step"]
+        self.rows, self.seconds = saved_rows(state_dict), list(map(float, state_dict["seconds"]))
+        self._lines = "".join(json.dumps(row) + "\n" for row in self.rows)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self.folder.checkpoint("best").exists()):
@@ -76,17 +82,27 @@ class RunRecorder(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.seconds.append(time.perf_counter() - self._started)
-        self.rows.append(self._row(trainer, self._validated))
+        self.rows.append(row := self._row(trainer, self._validated))
+        self._lines += json.dumps(row) + "\n"
         if run := wandb_run(trainer):
             self.wandb_step = run.step + 1  # the epoch's own row is still to come
         if trainer.current_epoch + 1 == self.finetune.start_epoch:
             self._save(trainer, "pretrained")
         self._keep_if_best(trainer, self._row(trainer, self._is_fresh))
         self._save(trainer, "last")  # once it exists, nothing of its epoch is missing
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and row.keys() <= set(self._columns):
+            write_frame(
+                self.folder.metrics, pd.DataFrame([row], columns=self._columns), append=True
+            )
+            write_frame(
+                self.folder.rank_weights,
+                self.trajectories.table(trainer.current_epoch),
+                append=True,
+            )
+        elif trainer.is_global_zero:
             self.write_tables()
         if isinstance(trainer.progress_bar_callback, EpochProgress):
-            trainer.progress_bar_callback.report(trainer, self.rows[-1])
+            trainer.progress_bar_callback.report(trainer, row)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for averaging in trainer.callbacks:  # type: ignore[attr-defined]
@@ -97,7 +113,8 @@ class RunRecorder(Checkpoint):
                 self._save(trainer, "best")
 
     def write_tables(self) -> None:
-        write_frame(self.folder.metrics, pd.DataFrame(self.rows))
+        write_frame(self.folder.metrics, table := pd.DataFrame(self.rows))
+        self._columns = list(table.columns)
         write_frame(self.folder.rank_weights, self.trajectories.table())
 
     def _row(self, trainer: Trainer, validated: bool) -> Row:
@@ -123,6 +140,11 @@ class RunRecorder(Checkpoint):
         background = isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO) or None
         trainer.save_checkpoint(self.folder.checkpoint(name), False, storage_options=background)
         self.written.add(name)
+
+
+def saved_rows(state: dict[str, Any]) -> list[Row]:
+    rows = state["rows"]  # a list in format 1
+    return rows if isinstance(rows, list) else list(map(json.loads, rows.splitlines()))
 
 
 def _merit(row: Row) -> tuple[float, float]:

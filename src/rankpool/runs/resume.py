@@ -1,6 +1,8 @@
 """Making a resumed run the same run."""
 
+import os
 import random
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,15 +13,19 @@ from rankpool.config.resolve import resolve
 from rankpool.config.settings import FREE_SETTINGS, Config, Settings, as_list
 from rankpool.data import ImageData
 from rankpool.errors import InputError
+from rankpool.identity import Identity, edited_code
 from rankpool.run_folder import RunFolder
 from rankpool.runs.recorder import RunRecorder
+from rankpool.runs.trust import saved_config
 from rankpool.seeding import derive_seed
+from rankpool.tasks.checkpoints import read_checkpoint
 
 
 def resumed_config(folder: RunFolder, configs: Any, settings: Settings) -> Config:
     """The run's own config, with those settings that do not conflict with it."""
+    before = saved_config(folder, settings).flat
     config = resolve([folder.config, *as_list(configs)], settings)
-    before, after = resolve(folder.config, {"plugins": config.plugins}).flat, config.flat
+    after = config.flat
     conflicts = [
         f"{key} is {before.get(key)} in the run and {after.get(key)} now"
         for key in before | after
@@ -35,6 +41,49 @@ def resumed_config(folder: RunFolder, configs: Any, settings: Settings) -> Confi
     if conflicts:
         raise InputError(f"Cannot resume {folder.path}: {'; '.join(conflicts)}.")
     return config
+
+
+def require_same_run(folder: RunFolder, now: Identity, accept_code: bool) -> None:
+    """Refuse to continue with other data or code, or without the weights that scored best."""
+    conflicts, last = [], folder.checkpoint("last")
+    if last.exists():
+        if earlier := Identity.read(folder.identity):
+            conflicts += earlier.changes(now)
+            latest = Identity({}, {}, {name: own[-1:] for name, own in earlier.code.items()})
+            if not accept_code and (edited := edited_code([latest, now])):
+                conflicts.append(
+                    f"the code of {', '.join(edited)} has changed, which --accept_code allows"
+                )
+        else:
+            print(f"{folder.path} has no fingerprints, so its labels and code cannot be checked.")
+        if read_checkpoint(last)["callbacks"][RunRecorder.__name__]["best"]:
+            try:
+                read_checkpoint(folder.path)
+            except InputError as error:
+                conflicts.append(f"{error}. --ckpt_path {last} goes on in a new folder")
+    elif folder.result.exists():
+        conflicts.append(f"it has finished, and there is no {last}")
+    if conflicts:
+        raise InputError(f"Cannot resume {folder.path}: {'; '.join(conflicts)}.")
+
+
+def requeued_run(config: Config) -> RunFolder | None:
+    """The run that this Slurm job began with this config, before it was requeued or preempted."""
+    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0":
+        return None
+    places = (
+        [Path(config.run_dir).expanduser()]
+        if config.run_dir
+        else Path("runs", config.name).glob("*")
+    )
+    folders = (RunFolder(place) for place in sorted(places))
+    return next(
+        (f for f in folders if f.job.exists() and f.job.read_text() == job_mark(config)), None
+    )
+
+
+def job_mark(config: Config) -> str:
+    return f"{os.environ.get('SLURM_JOB_ID')} {config.as_saved()}"
 
 
 class ExactResume(Callback):

@@ -12,6 +12,7 @@ import pandas as pd
 
 from rankpool.config.settings import Settings, value_text
 from rankpool.errors import InputError
+from rankpool.identity import Identity, edited_code
 from rankpool.run_folder import SHIFTS
 from rankpool.studies.folder import Run, Status, Study, differences
 from rankpool.studies.plan import REFERRING, Cell
@@ -38,6 +39,7 @@ class Record:
     status: Status
     settings: Settings
     result: dict[str, Any]
+    identity: Identity | None
 
     @classmethod
     def read(cls, run: Run) -> "Record":
@@ -46,7 +48,9 @@ class Record:
             result = run.folder.read_result() if status == "finished" else {}
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"Cannot read {run.folder.result}: {error}") from None
-        return cls(run, status, run.saved_settings() or {}, result)
+        return cls(
+            run, status, run.saved_settings() or {}, result, run.identity() if result else None
+        )
 
     def figure(self, name: str) -> float:
         """A number from the result by its name in `FIGURES`, or NaN."""
@@ -83,6 +87,13 @@ class Group:
     def values(self, name: str) -> list[float]:
         return list(self.scores(name).values())
 
+    @property
+    def test_set(self) -> tuple[Any, Any]:
+        """The size of its test, and the fingerprint of the data. Either may be unknown."""
+        record = next(iter(self.finished), None)
+        count = record and record.result.get("test", {}).get("count")
+        return count, record and record.identity and record.identity.data["test"]
+
     def positions(self) -> dict[str, list[float]]:
         """Each rank-weighted layer's place from max (0) to average (1), on each seed."""
         positions: dict[str, list[float]] = {}
@@ -113,6 +124,13 @@ class Analysis:
             _require_alike(group)
             self.groups[cell.arm].append(group)
         self.chosen = {arm: choose(groups) for arm, groups in self.groups.items()}
+        identities = [record.identity for record in self.records if record.identity]
+        self.edited_code = edited_code(identities)
+        if mixed := edited_code(identities, self.study.accepted_code):
+            raise InputError(
+                f"The runs in {path} cannot be compared: the code of {', '.join(mixed)} changed "
+                "between them. Run the study again with --redo, or with --accept_code."
+            )
 
     @property
     def records(self) -> list[Record]:
@@ -121,6 +139,16 @@ class Analysis:
     @cached_property
     def grid_keys(self) -> list[str]:
         return list(dict.fromkeys(key for cell in self.study.plan.cells for key in cell.grid))
+
+    @cached_property
+    def apart(self) -> list[str]:
+        """The arms that were tested on other data than the baseline, and so get no verdict."""
+        theirs = self.chosen[self.baseline].test_set
+        return [
+            arm
+            for arm, group in self.chosen.items()
+            if any(a and b and a != b for a, b in zip(group.test_set, theirs, strict=True))
+        ]
 
     @cached_property
     def is_search(self) -> bool:
@@ -137,7 +165,9 @@ class Analysis:
         return self.against_baseline("test_loss")
 
     def against_baseline(self, name: str) -> dict[str, Comparison]:
-        return against_baseline(self.runs, name, self.baseline)
+        paired = self.runs.copy()
+        paired.loc[paired.arm.isin(self.apart), name] = math.nan
+        return against_baseline(paired, name, self.baseline)
 
     def against_pretrained(self, name: str) -> dict[str, Comparison]:
         return against_pretrained(self.runs, name)
@@ -215,8 +245,16 @@ def choose(groups: Sequence[Group]) -> Group:
 
 
 def _require_alike(group: Group) -> None:
+    known = [record.identity for record in group.finished if record.identity]
+    for change in (change for identity in known for change in known[0].changes(identity)):
+        raise InputError(
+            f"The runs of {group.cell.label} cannot be averaged: {change}. Use --redo."
+        )
     for record in group.finished:
-        changed = differences(group.settings, record.settings) if record.settings else {}
+        by_content = len(known) == len(group.finished)
+        changed = (
+            differences(group.settings, record.settings, by_content) if record.settings else {}
+        )
         for key in changed.keys() - set(REFERRING):
             raise InputError(
                 f"The runs of {group.cell.label} cannot be averaged: {key} is "

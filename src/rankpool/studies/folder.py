@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,12 +12,14 @@ from rankpool.config.files import read_yaml
 from rankpool.config.settings import FREE_SETTINGS, Settings, as_flags, flatten, read_flags
 from rankpool.errors import InputError
 from rankpool.files import write_json
+from rankpool.identity import Identity
 from rankpool.run_folder import RunFolder, has_contents, locked
 from rankpool.studies.plan import Cell, Plan
 
-STUDY_FORMAT = 1
+STUDY_FORMAT = 2
 Status = Literal["finished", "diverged", "failed", "unfinished"]
 
+_PUBLIC = [f"rankpool.data.{name}" for name in ("Digits", "FashionMNIST", "CIFAR10", "Omniglot")]
 # More epochs would make a resumed run the same run, but not the same arm.
 _IRRELEVANT = ("name", "seed_everything", *(set(FREE_SETTINGS) - {"trainer.max_epochs"}))
 
@@ -52,6 +54,9 @@ class Run:
     def _failure(self) -> dict[str, Any]:
         return _read_json(self.folder.failure) if self.folder.failure.exists() else {}
 
+    def identity(self) -> Identity | None:
+        return Identity.read(self.folder.identity)
+
     def saved_settings(self) -> Settings | None:
         """The flattened config of a run that has started."""
         if not self.folder.config.exists():
@@ -66,12 +71,16 @@ class Study:
     Attributes:
         threads: CPU threads of each run. Sums depend on it, so it stays as it first was.
         full_epochs: For each arm, the length of its experiment before any override.
+        accepted_code: The digests of edited code that the user has declared alike.
+        looks: For each arm, the numbers of seeds that successive commands have brought it to.
     """
 
     path: Path
     plan: Plan
     threads: int
     full_epochs: dict[str, int | None]
+    accepted_code: list[str] = field(default_factory=list)
+    looks: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Study":
@@ -84,7 +93,7 @@ class Study:
         plan = Plan(
             **saved["plan"] | {"cells": cells, "flags": read_flags(saved["plan"]["flags"])[0]}
         )
-        return cls(path, plan, saved["threads"], saved["full_epochs"])
+        return cls(path, plan, **{k: saved[k] for k in saved.keys() - {"format", "plan"}})
 
     @classmethod
     def earlier(cls, path: Path) -> "Study | None":
@@ -119,15 +128,17 @@ def claimed(path: Path) -> Iterator[None]:
                 path.rmdir()
 
 
-def differences(before: Settings, after: Settings) -> dict[str, tuple[Any, Any]]:
+def differences(
+    before: Settings, after: Settings, has_fingerprints: bool = True
+) -> dict[str, tuple[Any, Any]]:
     """The settings that make two runs unlike, the seed aside."""
-    # A public data set is the same wherever it lies; an image folder is its place.
-    is_folder = "Folder" in str(after.get("data.class_path"))
+    # Without fingerprints, only its place tells a data set, unless it is a public one.
+    by_place = not has_fingerprints and after.get("data.class_path") not in _PUBLIC
     return {
         key: (before.get(key), after.get(key))
         for key in before | after
         if before.get(key) != after.get(key)
-        and (not key.startswith(_IRRELEVANT) or (is_folder and key == "data.root"))
+        and (not key.startswith(_IRRELEVANT) or (by_place and key == "data.root"))
     }
 
 

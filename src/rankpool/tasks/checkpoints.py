@@ -15,7 +15,7 @@ from rankpool.errors import InputError
 from rankpool.pooling.awp import PHASE_KEY, AWPool
 from rankpool.run_folder import RunFolder
 
-FORMAT = 1
+FORMAT = 2
 
 # Callbacks often keep NumPy's numbers and arrays, and loading those runs no code.
 _NUMPY: list[Any] = [np.ndarray, np.dtype, np.empty(0).__reduce__()[0], np.int8().__reduce__()[0]]

@@ -11,6 +11,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 Z_95 = 1.959964
+MOST_MATRIX_CLASSES = 1000
 _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))
 
 # Tensors by name, with a row for each sample or episode.
@@ -64,22 +65,24 @@ def episode_interval(hits: Tensor) -> dict[str, Any]:
 
 
 def class_scores(predicted: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """The confusion matrix, true classes as rows, and the accuracy of each class that occurs."""
+    """Each class's accuracy, and (true, predicted, count) for each pair that occurs."""
+    predicted, labels = predicted.flatten().cpu(), labels.flatten().cpu()
     count = max(len(names), 1 + int(labels.max()), 1 + int(predicted.max()))
     names = [*names, *map(str, range(len(names), count))]
-    matrix = (
-        (labels * count + predicted)
-        .flatten()
-        .cpu()
-        .bincount(minlength=count**2)
-        .view(count, -1)
-        .tolist()
+    sizes, hits = (
+        part.bincount(minlength=count).tolist() for part in (labels, labels[predicted == labels])
     )
-    accuracy = {
-        name: row[label] / sum(row) if sum(row) else None
-        for label, (name, row) in enumerate(zip(names, matrix, strict=True))
+    cells = labels * count + predicted
+    pairs = zip(*(part.tolist() for part in cells.unique(return_counts=True)), strict=True)
+    scores = {
+        "class_accuracy": {
+            n: h / s if s else None for n, h, s in zip(names, hits, sizes, strict=True)
+        },
+        "confusions": [(names[cell // count], names[cell % count], size) for cell, size in pairs],
     }
-    return {"class_accuracy": accuracy, "confusion_matrix": matrix}
+    if count <= MOST_MATRIX_CLASSES:  # true classes as rows
+        scores["confusion_matrix"] = cells.bincount(minlength=count**2).view(count, -1).tolist()
+    return scores
 
 
 def shift(images: Tensor, places: Tensor, pixels: int) -> Tensor:

@@ -1,16 +1,18 @@
 """Lightning's Trainer, with what a run adds to it."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, ProgressBar
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from rankpool.classes import arguments_for
 from rankpool.config.settings import as_list
 from rankpool.errors import InputError, blaming_settings
-from rankpool.runs.trainer.checkpoint_io import SafeCheckpointIO
+from rankpool.runs.trainer.checkpoint_io import REQUEUE_FILES, SafeCheckpointIO
 from rankpool.runs.trainer.progress import EpochProgress
 from rankpool.runs.trainer.signals import StopAtOnce
 from rankpool.runs.trainer.sync_norm import CPUSyncBatchNorm
@@ -48,4 +50,9 @@ def create_trainer(settings: dict[str, Any], *own_callbacks: Any) -> Trainer:
             "A strategy that spawns or forks does not return its workers' state. "
             "Use --trainer.strategy=ddp."
         )
+    # Under Slurm, Lightning would load such a file in place of the weights that it is given.
+    for path in (
+        Path(trainer.default_root_dir).glob(REQUEUE_FILES) if SLURMEnvironment.detect() else ()
+    ):
+        raise InputError(f"Lightning would use the weights in {path}. Move that file away.")
     return trainer

@@ -12,6 +12,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from rankpool.files import write_bytes
 from rankpool.tasks.checkpoints import read_checkpoint
 
+REQUEUE_FILES = "hpc_ckpt_*"
+
 
 class SafeCheckpointIO(TorchCheckpointIO):
     """With any `storage_options`, it writes in the background, so that training goes on."""
@@ -19,6 +21,8 @@ class SafeCheckpointIO(TorchCheckpointIO):
     _pending: Future[None] | None = None
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        if Path(path).match(REQUEUE_FILES):  # a requeued run goes on from last.ckpt
+            return
         # Copied here: training goes on changing the originals, and a CUDA call from another
         # thread would break a graph capture. On the CPU, they also load on any machine.
         content = io.BytesIO()

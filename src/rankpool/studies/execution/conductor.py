@@ -1,81 +1,93 @@
 """Doing the runs of a plan that a study's folder still lacks."""
 
+import os
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rankpool.config.settings import value_text
 from rankpool.errors import InputError
-from rankpool.run_folder import RunFolder
+from rankpool.identity import versions
+from rankpool.run_folder import RunFolder, timestamp
 from rankpool.studies.execution import jobs
+from rankpool.studies.execution.changes import outdated_runs, require_one_validation_set
 from rankpool.studies.execution.donors import has_pretrained, pretraining_donors
 from rankpool.studies.execution.executors import Executor
 from rankpool.studies.execution.progress import StudyProgress
-from rankpool.studies.folder import Run, Status, Study, differences, runs_of
+from rankpool.studies.folder import Run, Status, Study, runs_of
 from rankpool.studies.plan import Cell, Plan
 
 POLL_SECONDS = 0.05
 LONGEST_WANDB_NAME = 128
 
 
-def missing_runs(plan: Plan, path: Path) -> list[Run]:
+def missing_runs(runs: Iterable[Run]) -> list[Run]:
     """Seed by seed, so that a study cut short has whole pairs. A diverged run would only repeat."""
-    runs = [run for run in runs_of(plan, path) if run.status() in ("unfinished", "failed")]
+    runs = [run for run in runs if run.status() in ("unfinished", "failed")]
     return sorted(runs, key=lambda run: run.seed)
 
 
 class Conductor:
     """Adds runs to the study in one folder. A sweep calls `execute` once for each round."""
 
-    def __init__(self, path: Path, executor: Executor, threads: int) -> None:
+    def __init__(
+        self, path: Path, executor: Executor, threads: int, redo: bool, accept_code: bool
+    ) -> None:
         self.path, self.executor, self.threads = path, executor, threads
+        self.redo, self.accept_code = redo, accept_code
         self.resolved: dict[str, jobs.Resolved] = {}
 
-    def check(self, asked: Plan) -> Study:
-        """Refuse a plan with a bad arm, or one that contradicts the folder. Writes nothing."""
-        plan = _with_earlier_runs(asked, self.path)
-        _require_sources(plan, missing_runs(asked, self.path))
+    def check(self, asked: Plan) -> tuple[Study, list[Run]]:
+        """Refuse a plan with a bad arm, or one that contradicts the folder. Writes nothing.
+
+        Returns:
+            The study as it will be, and the runs to redo.
+        """
+        earlier = Study.earlier(self.path)
+        plan = _with_earlier_runs(asked, earlier)
+        _require_sources(plan, missing_runs(runs_of(asked, self.path)))
         # The earlier arms too, under today's settings: they will be compared with the new ones.
         cells = [cell for cell in plan.ordered() if cell.folder not in self.resolved]
         needed = [source for cell in cells for source in plan.sources(cell).values()]
         cells = [cell for cell in plan.ordered() if cell in cells or cell in needed]
         self.resolved |= self.resolve(plan, cells)
-        for run in runs_of(replace(plan, cells=cells), self.path):
-            self._require_unchanged(plan, run)
+        require_one_validation_set(plan, self.resolved)
+
         full_epochs = {cell.arm: self.resolved[cell.folder].full_epochs for cell in plan.cells}
-        return Study(self.path, plan, self.threads, full_epochs)
+        study = Study(self.path, plan, self.threads, full_epochs)
+        if earlier:
+            study.accepted_code, study.looks = earlier.accepted_code, earlier.looks
+        if self.accept_code:
+            found = [run.identity() for run in runs_of(plan, self.path)]
+            code = versions(
+                [*filter(None, found), *(own.identity for own in self.resolved.values())]
+            )
+            edited = {digest for digests in code.values() if len(digests) > 1 for digest in digests}
+            study.accepted_code = sorted({*study.accepted_code, *edited})
+        for arm in dict.fromkeys(cell.arm for cell in plan.cells):
+            # A study of format 1 has had one look, at the seeds that it had.
+            before = [len(c.seeds) for c in earlier.plan.cells if c.arm == arm] if earlier else []
+            now = max(len(cell.seeds) for cell in plan.cells if cell.arm == arm)
+            looks = study.looks.get(arm) or ([max(before)] if before else [])
+            study.looks[arm] = [count for count in looks if count < now] + [now]
+        return study, outdated_runs(study, self.resolved, self.redo)
 
     def resolve(self, plan: Plan, cells: list[Cell]) -> dict[str, jobs.Resolved]:
         self.executor.share_code(repr(plan))
         return self.executor.call(jobs.check_cells, plan, cells)
 
-    def _require_unchanged(self, plan: Plan, run: Run) -> None:
-        if (saved := run.saved_settings()) is None:
-            return
-        changed = differences(saved, self.resolved[run.cell.folder].config.flat)
-        for key, source in plan.sources(run.cell).items():
-            place = f"{source.folder}/seed{run.seed}"
-            changed[key] = (saved.get(key), place)
-            if str(saved.get(key)).endswith(place):  # the study may have been moved since
-                del changed[key]
-        if saved.get("seed_everything") != run.seed:
-            changed["seed_everything"] = (saved.get("seed_everything"), run.seed)
-        if changed:
-            listed = "; ".join(
-                f"{key} was {value_text(before)} and is now {value_text(after)}"
-                for key, (before, after) in changed.items()
-            )
-            raise InputError(
-                f"The config of {run.label} has changed since it ran: {listed}. Restore the "
-                f"settings, choose another --out, or delete {run.folder.path.parent}."
-            )
-
     def execute(self, asked: Plan) -> None:
-        study = self.check(asked)
+        study, outdated = self.check(asked)
+        shelf = self.path / "superseded" / timestamp()
+        for run in outdated:
+            os.renames(run.folder.path, shelf / run.folder.path.relative_to(self.path))
+        if outdated:
+            print(f"{len(outdated)} outdated run(s) have moved to {shelf}.")
         study.write()
-        waiting, total = missing_runs(asked, self.path), len(runs_of(asked, self.path))
+        wanted = {run.folder: run for run in [*runs_of(asked, self.path), *outdated]}.values()
+        waiting, total = missing_runs(wanted), len(wanted)
         if not waiting:
             print(f"All {total} run(s) are done.")
             return
@@ -174,14 +186,16 @@ def _collect(run: Run, pending: Future[Any]) -> None:
             run.record_failure("failed", f"Its process ended early.{killed}", str(error))
 
 
-def _with_earlier_runs(plan: Plan, path: Path) -> Plan:
+def _with_earlier_runs(plan: Plan, earlier: Study | None) -> Plan:
     """Keep every run that the folder has begun in the study, asked for this time or not."""
-    if (earlier := Study.earlier(path)) is None:
+    if earlier is None:
         return plan
     cells = {}
     overrides = {cell.arm: cell.overrides for cell in plan.cells}
     for old in earlier.plan.cells:
-        if begun := [seed for seed in old.seeds if Run(old, seed, path).folder.path.exists()]:
+        if begun := [
+            seed for seed in old.seeds if Run(old, seed, earlier.path).folder.path.exists()
+        ]:
             cells[old.folder] = Cell(
                 old.arm, overrides.get(old.arm, old.overrides), old.grid, begun
             )

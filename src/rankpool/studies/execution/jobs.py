@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from rankpool.config.settings import Config
 from rankpool.errors import DivergedError, InputError
+from rankpool.identity import Identity
 from rankpool.studies.folder import Run
 from rankpool.studies.plan import Cell, Plan
 
@@ -25,6 +26,7 @@ class Resolved:
     """
 
     config: Config
+    identity: Identity
     full_epochs: int | None
     pretraining: str | None
 
@@ -53,7 +55,8 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             try:
                 config = resolve(configs, *layers, sources, {"trainer.enable_progress_bar": False})
                 _require_fit_for_study(cell, config)
-                task = Training(config).task
+                training = Training(config)
+                task = training.task
             except InputError as error:
                 raise InputError(f"The arm {cell.label} cannot run: {error}") from None
             if cell.folder in needed:
@@ -62,7 +65,7 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             with suppress(InputError):  # a file that is complete only with the study's settings
                 full_epochs = resolve(configs, {"plugins": config.plugins}).trainer["max_epochs"]
             resolved[cell.folder] = Resolved(
-                config, full_epochs, pretraining_identity(config, task)
+                config, training.identity, full_epochs, pretraining_identity(config, task)
             )
     return resolved
 
@@ -93,7 +96,10 @@ def train(run: Run, config: Config, threads: int, pretrained: Path | None) -> No
         folder.failure.unlink(missing_ok=True)
         torch.set_num_threads(threads)
         try:
-            Training(config, folder if folder.config.exists() else None).execute(pretrained)
+            # The study has judged any edit to the code, and its report will judge a later one.
+            Training(config, folder if folder.config.exists() else None, accept_code=True).execute(
+                pretrained
+            )
         except DivergedError as error:
             run.record_failure("diverged", str(error))
         except Exception as error:  # one broken run must not end the study

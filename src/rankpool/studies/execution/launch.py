@@ -27,11 +27,13 @@ def execute_study(
     plan: Plan, out: str | Path | None, dry_run: bool, **where: Any
 ) -> StudyResults | None:
     path = study_path(out, plan.name)
-    runs, missing = runs_of(plan, path), missing_runs(plan, path)
-    with launched(path, len(runs), 0 if dry_run else len(missing), **where) as conductor:
+    runs = runs_of(plan, path)
+    missing = missing_runs(runs)
+    most = len(runs if where.get("redo") else missing)
+    with launched(path, len(runs), 0 if dry_run else most, **where) as conductor:
         print(f"Checking {len(plan.cells)} configuration(s).", flush=True)
         if dry_run:
-            conductor.check(plan)
+            missing += [run for run in conductor.check(plan)[1] if run not in missing]
             print(*(run.label for run in missing), sep="\n")
             print(f"{len(missing)} of {len(runs)} run(s) are missing from {path}.")
             return None
@@ -48,6 +50,8 @@ def launched(
     threads: int | None = None,
     cluster: str | None = None,
     slurm: Mapping[str, Any] | None = None,
+    redo: bool = False,
+    accept_code: bool = False,
 ) -> Iterator[Conductor]:
     """Claim the folder, and start no more workers than there are missing runs."""
     if cluster := cluster or ("slurm" if slurm else None):
@@ -74,7 +78,7 @@ def launched(
             executor = Workers(machine.places(threads, workers)[: max(1, missing)], threads)
         try:
             with closing(executor):
-                yield Conductor(path, executor, threads)
+                yield Conductor(path, executor, threads, redo, accept_code)
         except KeyboardInterrupt:
             print("Stopped. The same command continues from here.", file=sys.stderr)
             raise

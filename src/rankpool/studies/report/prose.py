@@ -13,7 +13,12 @@ from rankpool.studies.statistics import MOST_SEEDS, Comparison
 
 
 def verdicts(analysis: Analysis) -> list[str]:
-    return [_verdict(arm, analysis.baseline, test) for arm, test in analysis.accuracy.items()]
+    return [
+        f"{arm} was tested on other data than {analysis.baseline}, so there is no verdict."
+        if arm in analysis.apart
+        else _verdict(arm, analysis.baseline, test)
+        for arm, test in analysis.accuracy.items()
+    ]
 
 
 def _verdict(arm: str, baseline: str, test: Comparison) -> str:
@@ -46,6 +51,15 @@ def cautions(analysis: Analysis) -> list[str]:
             "is partly luck: confirm the choice on fresh seeds."
         )
     notes += _grid_edges(analysis)
+    if analysis.edited_code:
+        notes.append(
+            f"The code of {', '.join(analysis.edited_code)} was edited between the runs, and that "
+            "was accepted as making no difference."
+        )
+    if unknown := sum(bool(record.result) and not record.identity for record in analysis.records):
+        notes.append(
+            f"{unknown} run(s) have no fingerprints, so their data and code were not checked."
+        )
     notes += [
         f"{arm} differs from {analysis.baseline} by the same amount on every seed, so its p is "
         "that of a sign test, and it has no interval."
