@@ -10,7 +10,8 @@ from scipy import stats
 
 from rankpool.cli import main
 from rankpool.studies.analysis import Analysis
-from rankpool.studies.report import score_figures
+from rankpool.studies.folder import Study
+from rankpool.studies.report import prose, score_figures
 from rankpool.studies.report.markup import latex_text, markdown_text
 from tests.helpers import read_rows, refusal, run_python
 from tests.studies.helpers import made_up_study
@@ -117,6 +118,44 @@ def test_an_arm_that_diverged_cannot_win_on_its_other_seeds(tmp_path):
     path = made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*AHEAD, "diverged"])])
     assert Analysis(path).accuracy["awp"].verdict == "inconclusive"
     assert Analysis(path, baseline="awp").accuracy["max"].verdict == "inconclusive"
+    (sentence,) = prose.verdicts(Analysis(path))
+    assert sentence.endswith(prose.CAVEATS["divergence"])
+    assert "rules out" not in sentence
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_later_look_is_stricter_and_every_table_says_why(tmp_path, capsys):
+    ahead = [0.91, 0.93, 0.935, 0.925]
+    made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*ahead, "unfinished"])])
+    assert Analysis(tmp_path).accuracy["awp"].verdict == "better"
+    study = Study.read(tmp_path)
+    study.looks = {"max": [3, 5], "awp": [3, 5]}
+    study.write()
+    main(["report", str(tmp_path)])
+    printed, reason = capsys.readouterr().out, prose.CAVEATS["correction"]
+    low, high = stats.ttest_rel(ahead, BASE).confidence_interval(0.995)
+    ruled_out = (
+        f"a gain of more than {100 * high:.2f} points and a drop of more than {-100 * low:.2f}"
+    )
+    assert f"4 seeds, look 2). {reason} The data rules out {ruled_out}" in printed
+    assert "provisional" in printed
+    for name in ("table.md", "table.tex"):
+        text = (tmp_path / name).read_text()
+        # Accuracy, loss and both shifts, in three tables.
+        assert (text.count("inconclusive (correction)"), text.count(reason)) == (4, 3)
+    assert (tmp_path / "report.html").read_text().count(reason) == 4
+    awp = pd.read_csv(tmp_path / "summary.csv").iloc[1]
+    assert (awp.look, awp.verdict, awp.loss_caveat) == (2, "inconclusive", "correction")
+    assert (awp.bound_low, awp.bound_high) == pytest.approx((low, high))
+    assert awp.p_adjusted == pytest.approx(10 * awp.p_holm)
+
+
+def test_a_verdict_comes_with_the_bound_on_its_own_side(tmp_path):
+    path = made_up_study(tmp_path, [("max", {}, BASE), ("awp", {}, AHEAD)])
+    bound = f"{100 * stats.ttest_rel(AHEAD, BASE).confidence_interval(0.96).high:.2f}"
+    for baseline, change in {"max": "gain", "awp": "drop"}.items():
+        (sentence,) = prose.verdicts(Analysis(path, baseline))
+        assert sentence.endswith(f"). The data rules out a {change} of more than {bound} points.")
 
 
 @pytest.mark.usefixtures("no_figures")

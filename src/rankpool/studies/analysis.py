@@ -1,7 +1,7 @@
 """Reading a study's runs, choosing each arm's grid values, and comparing the arms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -137,10 +137,18 @@ class Analysis:
         return self.against_baseline("test_loss")
 
     def against_baseline(self, name: str) -> dict[str, Comparison]:
-        return against_baseline(self.runs, name, self.baseline)
+        return against_baseline(self.runs, name, self.baseline, self.looks)
 
     def against_pretrained(self, name: str) -> dict[str, Comparison]:
-        return against_pretrained(self.runs, name)
+        return against_pretrained(self.runs, name, self.looks)
+
+    @cached_property
+    def looks(self) -> dict[str, list[int]]:
+        """A study that recorded no looks has had one."""
+        return {
+            arm: self.study.looks.get(arm) or [len(group.records)]
+            for arm, group in self.chosen.items()
+        }
 
     def grid_values(self, cell: Cell) -> dict[str, Any]:
         own = {k: v if isinstance(v, int | float) else value_text(v) for k, v in cell.grid.items()}
@@ -170,24 +178,32 @@ class Analysis:
         return table.drop(columns=unknown).infer_objects()
 
 
-def against_baseline(runs: pd.DataFrame, column: str, baseline: str) -> dict[str, Comparison]:
-    """Each arm in a table like `runs.csv` against the baseline."""
+def against_baseline(
+    runs: pd.DataFrame, column: str, baseline: str, looks: Mapping[str, list[int]] | None = None
+) -> dict[str, Comparison]:
+    """Each arm in a table like `runs.csv` against the baseline. Without `looks`, it is final."""
     scores = _by_seed(runs, column)
     pairs = {arm: (own, scores[baseline]) for arm, own in scores.items() if arm != baseline}
-    comparisons = compare(pairs, higher_is_better=not column.endswith("loss"))
+    by_pair = {arm: (looks[arm], looks[baseline]) for arm in pairs} if looks else None
+    comparisons = compare(pairs, higher_is_better=not column.endswith("loss"), looks=by_pair)
     diverged = set(runs.arm[runs.chosen & (runs.status == "diverged")])
     for arm, comparison in comparisons.items():
-        # The seeds that survive flatter an arm, so one that diverged cannot win.
+        # The seeds that survive flatter an arm, so one that diverged cannot win, nor be bounded.
         if {"better": arm, "worse": baseline}.get(comparison.verdict) in diverged:
             comparisons[arm] = replace(comparison, verdict="inconclusive")
+        if diverged & {arm, baseline}:
+            comparisons[arm] = replace(comparisons[arm], bound_low=math.nan, bound_high=math.nan)
     return comparisons
 
 
-def against_pretrained(runs: pd.DataFrame, column: str) -> dict[str, Comparison]:
+def against_pretrained(
+    runs: pd.DataFrame, column: str, looks: Mapping[str, list[int]] | None = None
+) -> dict[str, Comparison]:
     """Each two-phase arm against its own networks at the switch."""
     after, before = _by_seed(runs, column), _by_seed(runs, f"pretrained_{column}")
     pairs = {arm: (after[arm], own) for arm, own in before.items() if own}
-    return compare(pairs, higher_is_better=not column.endswith("loss"))
+    by_pair = {arm: (looks[arm],) for arm in pairs} if looks else None
+    return compare(pairs, higher_is_better=not column.endswith("loss"), looks=by_pair)
 
 
 def _by_seed(runs: pd.DataFrame, column: str) -> dict[Any, dict[Any, float]]:

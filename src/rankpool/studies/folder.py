@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -72,6 +72,7 @@ class Study:
     plan: Plan
     threads: int
     full_epochs: dict[str, int | None]
+    looks: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Study":
@@ -84,7 +85,7 @@ class Study:
         plan = Plan(
             **saved["plan"] | {"cells": cells, "flags": read_flags(saved["plan"]["flags"])[0]}
         )
-        return cls(path, plan, saved["threads"], saved["full_epochs"])
+        return cls(path, plan, saved["threads"], saved["full_epochs"], saved.get("looks", {}))
 
     @classmethod
     def earlier(cls, path: Path) -> "Study | None":

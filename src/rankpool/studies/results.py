@@ -11,6 +11,8 @@ from rankpool.studies.analysis import Analysis, Group
 from rankpool.studies.folder import Run
 from rankpool.studies.statistics import Comparison, mean_and_sd
 
+_CORRECTED = ("look", "p_adjusted", "bound_low", "bound_high", "caveat")
+
 
 def load_study(folder: str | Path, baseline: str | None = None) -> "StudyResults":
     """Read a study's run folders as they are now. It need not have ended, nor have checkpoints."""
@@ -57,7 +59,11 @@ def _summary(analysis: Analysis) -> pd.DataFrame:
                 figures = {"mean": gain.diff, "ci_low": gain.low, "ci_high": gain.high}
                 row |= {prefix + key: value for key, value in figures.items()}
         row |= {status: group.count(status) for status in ("diverged", "failed", "unfinished")}
-        rows.append(row | analysis.grid_values(group.cell))
+        row |= analysis.grid_values(group.cell)
+        for prefix, by_arm in {"": analysis.accuracy, "loss_": analysis.loss}.items():
+            test = by_arm.get(arm, Comparison(()))
+            row |= {prefix + name: getattr(test, name) for name in _CORRECTED}
+        rows.append(row)
     return pd.DataFrame(rows)
 
 

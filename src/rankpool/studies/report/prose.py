@@ -11,6 +11,12 @@ from rankpool.studies.plan import seeds_text
 from rankpool.studies.report.numbers import PERCENT, p_text
 from rankpool.studies.statistics import MOST_SEEDS, Comparison
 
+CAVEATS = {
+    "correction": "The interval excludes zero, but unlike the verdict it is not corrected for the "
+    "number of arms, or for seeds being added after a look at the results.",
+    "divergence": "The one that is ahead diverged on other seeds, which the interval leaves out.",
+}
+
 
 def verdicts(analysis: Analysis) -> list[str]:
     return [_verdict(arm, analysis.baseline, test) for arm, test in analysis.accuracy.items()]
@@ -23,18 +29,39 @@ def _verdict(arm: str, baseline: str, test: Comparison) -> str:
         return f"{arm} against {baseline}: {found}. A verdict needs two seeds or more."
     if not any(test.differences):
         return f"{arm} against {baseline} is inconclusive: equal accuracy on each of {count} seeds."
-    p = p_text(test.p_holm)
+    p = p_text(test.p_adjusted)
     interval = "" if test.has_no_spread else f"95% interval {PERCENT.interval(test)}, "
-    evidence = f"{points} ({interval}Holm p {p if '<' in p else f'= {p}'}, {count} seeds)."
+    seeds = f"{count} seeds" + (f", look {test.look}" if test.look > 1 else "")
+    evidence = f"{points} ({interval}corrected p {p if '<' in p else f'= {p}'}, {seeds})."
     if test.verdict != "inconclusive":
-        return f"{arm} is {test.verdict} than {baseline}: {evidence}"
-    if math.isnan(test.seeds_needed):
-        outlook = "The one that is ahead diverged on other seeds."
-    elif math.isinf(test.seeds_needed):
-        outlook = f"Even {MOST_SEEDS} seeds are unlikely to settle a difference this small."
+        parts = [f"{arm} is {test.verdict} than {baseline}: {evidence}", _ruled_out(test)]
     else:
-        outlook = f"About {test.seeds_needed} seeds in all would settle a difference of this size."
-    return f"{arm} against {baseline} is inconclusive: {evidence} {outlook}"
+        opening = f"{arm} against {baseline} is inconclusive: {evidence}"
+        parts = [opening, CAVEATS.get(test.caveat, ""), _ruled_out(test), _outlook(test)]
+    return " ".join(filter(None, parts))
+
+
+def _ruled_out(test: Comparison) -> str:
+    if math.isnan(test.bound_low):
+        return ""
+    # Without a verdict there is a bound on each side of zero; with one, only the far bound is news.
+    limits = [
+        f"a {change} of more than {PERCENT.text(bound)} points"
+        for change, bound, excluded in [
+            ("gain", test.bound_high, "worse"),
+            ("drop", -test.bound_low, "better"),
+        ]
+        if test.verdict != excluded and bound < 1  # no accuracy can change by more
+    ]
+    return f"The data rules out {' and '.join(limits) or 'nothing yet'}."
+
+
+def _outlook(test: Comparison) -> str:
+    if math.isnan(test.seeds_needed):
+        return ""
+    if math.isinf(test.seeds_needed):
+        return f"Even {MOST_SEEDS} seeds are unlikely to settle a difference this small."
+    return f"About {test.seeds_needed} seeds in all would settle a difference of this size."
 
 
 def cautions(analysis: Analysis) -> list[str]:
@@ -44,6 +71,11 @@ def cautions(analysis: Analysis) -> list[str]:
         notes.append(
             "No run was scored on test data, so there is no verdict. The best validation score "
             "is partly luck: confirm the choice on fresh seeds."
+        )
+    elif any(g.count("unfinished") or g.count("failed") for g in analysis.chosen.values()):
+        notes.append(
+            "Verdicts are provisional until the missing runs finish: stopping because one has "
+            "appeared makes a false verdict more likely than 5%."
         )
     notes += _grid_edges(analysis)
     notes += [

@@ -1,6 +1,6 @@
 """The report's tables, as plain text cells that any markup can take."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from rankpool.config.settings import value_text
@@ -58,7 +58,8 @@ def _accuracy_table(analysis: Analysis) -> Table:
     caption = (
         f"Test accuracy on {prose.setting(analysis)}: mean ± sd over seeds, each at its best "
         f"epoch on validation data. Differences from {analysis.baseline} are paired by seed, "
-        "with 95% t intervals; p and the verdict are Holm-corrected."
+        "with 95% t intervals; p and the verdict are corrected for the arms (Holm) and for "
+        "repeated looks."
     )
     return _verdict_table(analysis, caption, "Accuracy (%)", "test_accuracy", PERCENT)
 
@@ -72,16 +73,26 @@ def _verdict_table(analysis: Analysis, caption: str, title: str, name: str, unit
     tests, rows = analysis.against_baseline(name), []
     for arm, group in analysis.chosen.items():
         test = tests.get(arm, Comparison((), verdict="baseline"))
-        figures = [unit.spread(group.values(name)), unit.difference(test), p_text(test.p_holm)]
+        figures = [unit.spread(group.values(name)), unit.difference(test), p_text(test.p_adjusted)]
         needed = seeds_needed_text(test.seeds_needed)
-        rows.append([arm, _seed_count(group), *figures, test.verdict or "none", needed])
+        rows.append([arm, _seed_count(group), *figures, _verdict_cell(test), needed])
     header = ["Arm", "Seeds", title, "Difference [95% CI]", "p", "Verdict", "To settle"]
-    table = Table(caption, header, rows)
+    table = Table(caption + _caveats(tests.values()), header, rows)
     if "To settle" in table.header:
         table.caption += " To settle: about how many seeds in all would decide it."
     if any(len(group.finished) < len(group.records) for group in analysis.chosen.values()):
         table.caption += " Runs that diverged, failed or did not finish have no score."
     return table
+
+
+def _verdict_cell(test: Comparison) -> str:
+    return f"{test.verdict} ({test.caveat})" if test.caveat else test.verdict or "none"
+
+
+def _caveats(tests: Iterable[Comparison]) -> str:
+    """Each table explains its own, because it goes into a paper alone."""
+    found = sorted({test.caveat for test in tests if test.caveat})
+    return "".join(f" Inconclusive ({caveat}): {prose.CAVEATS[caveat]}" for caveat in found)
 
 
 def _seed_count(group: Group) -> str:
@@ -144,9 +155,11 @@ def _grid_table(analysis: Analysis) -> Table:
 
 def _shift_table(analysis: Analysis) -> Table:
     rows = []
+    shown: list[Comparison] = []
     for pixels in SHIFTS:
         accuracy, consistency = (f"shift{pixels}_{n}" for n in ("accuracy", "consistency"))
         tests = analysis.against_baseline(consistency)
+        shown += tests.values()
         rows += [
             [
                 arm,
@@ -154,7 +167,7 @@ def _shift_table(analysis: Analysis) -> Table:
                 PERCENT.spread(group.values(accuracy)),
                 PERCENT.spread(group.values(consistency)),
                 PERCENT.difference(tests.get(arm)),
-                tests[arm].verdict if arm in tests else "baseline",
+                _verdict_cell(tests[arm]) if arm in tests else "baseline",
             ]
             for arm, group in analysis.chosen.items()
             if group.values(accuracy)
@@ -164,7 +177,7 @@ def _shift_table(analysis: Analysis) -> Table:
         f"stay the same; the difference from {analysis.baseline} and the verdict are about it."
     )
     header = ["Arm", "Shift", "Accuracy (%)", "Consistency (%)", "Difference [95% CI]", "Verdict"]
-    return Table(caption, header, rows)
+    return Table(caption + _caveats(shown), header, rows)
 
 
 def _position_table(analysis: Analysis) -> Table:
