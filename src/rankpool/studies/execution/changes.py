@@ -38,9 +38,10 @@ def outdated_runs(study: Study, resolved: Mapping[str, Resolved], redo: bool) ->
             arms.setdefault("; ".join(reasons), {})[run.cell.label] = None
         lines = "".join(f"  {', '.join(labels)}: {why}\n" for why, labels in arms.items())
         accept = " If the edit is harmless, --accept_code keeps the runs."
+        accept = accept if "the code of" in lines else ""
         raise InputError(
             f"{len(outdated)} run(s) in {study.path} were made from something else:\n{lines}"
-            f"--redo does just those again, and keeps the old ones.{accept * ('the code of' in lines)} "
+            f"--redo does just those again, and keeps the old ones.{accept} "
             "Or undo the change, or choose another --out."
         )
     return [run for run, _ in outdated.values()]
