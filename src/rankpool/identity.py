@@ -17,7 +17,7 @@ class Identity:
     """What `made_from.json` holds.
 
     Attributes:
-        options: Of the pooling and the network, with their defaults written out.
+        options: The defaults of the pooling methods and the network.
         data: A fingerprint of each split's pixels and labels, or None if it cannot be taken.
         code: For each part of the package, and each module of the user's, the digests of the
             versions that have trained the run. The last is the latest.
@@ -41,7 +41,7 @@ class Identity:
     def changes(self, now: "Identity") -> list[str]:
         """What differs in the options and the data, in words."""
         return [
-            f"{key} was {value} and is now {now.options[key]}"
+            f"the default of {key} was {value} and is now {now.options[key]}"
             for key, value in self.options.items()
             if now.options.get(key, value) != value
         ] + [

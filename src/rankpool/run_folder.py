@@ -57,6 +57,7 @@ class RunFolder:
         _file, ("metrics.csv", "rank_weights.csv", "rank_weights.png")
     )
     identity, job, confusions = map(_file, ("made_from.json", ".slurm_job", "confusions.csv"))
+    lightning = _file("lightning")
     class_accuracy, confusion = map(_file, ("class_accuracy.csv", "confusion_matrix.csv"))
 
     @classmethod

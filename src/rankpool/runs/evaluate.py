@@ -69,11 +69,9 @@ class Evaluation:
         if isinstance(data, ImageData) and task.spec:
             data.adopt(task.spec)
         task.build_for(data)
-        aside = (
-            config.trainer["default_root_dir"] or (folder.path if folder else Path()) / "lightning"
-        )
+        aside = config.trainer["default_root_dir"] or (folder or RunFolder(Path())).lightning
         self.trainer: Trainer = create_trainer(
-            config.trainer | {"logger": False, "default_root_dir": str(aside)}
+            config.trainer | {"logger": False, "default_root_dir": aside}
         )
         if not (scores := score(self.trainer, task, data, [split]).get(split)):
             raise InputError(

@@ -69,19 +69,14 @@ class Training:
 
     def _create_trainer(self) -> None:
         options = dict(self.config.trainer)
-        if (
-            options["enable_checkpointing"] is False
-            or options["barebones"]
-            or options["model_registry"]
-        ):
+        keeps_none = options["enable_checkpointing"] is False or options["barebones"]
+        if keeps_none or options["model_registry"]:
             raise InputError(
                 "A run tests the checkpoints that it keeps in its folder, so it cannot take "
                 "enable_checkpointing=false, barebones or model_registry."
             )
         # Apart, so that the files of Lightning's callbacks cannot replace ours.
-        options["default_root_dir"] = options["default_root_dir"] or str(
-            self.folder.path / "lightning"
-        )
+        options["default_root_dir"] = options["default_root_dir"] or self.folder.lightning
         options["logger"] = not uses_wandb(self.config) and options["logger"]  # no folder yet
         exact = ExactResume(self.config.seed_everything, self.recorder)
         self.trainer = create_trainer(
@@ -93,11 +88,8 @@ class Training:
         self.finetune.check_schedule(trainer)
         create_optimization(task, trainer, task.hparams["pool_lr"], *task.optimization)
         interval = self.config.trainer["val_check_interval"]
-        if (
-            isinstance(interval, int)
-            and trainer.check_val_every_n_epoch
-            and isinstance(self.data, ImageData)
-        ):
+        within_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch
+        if within_epoch and isinstance(self.data, ImageData):
             steps = len(self.data.loader("train"))
             if interval > steps:
                 raise InputError(
@@ -115,19 +107,7 @@ class Training:
         with ExitStack() as stack:
             if trainer.is_global_zero:
                 stack.enter_context(folder.claimed(self.resuming))
-                write_text(folder.config, as_yaml(self.config.as_saved()))
-                earlier = Identity.read(folder.identity) if folder.has_trained else None
-                if (
-                    earlier or not folder.has_trained
-                ):  # or it would vouch for epochs that it never saw
-                    self.identity.after(earlier).write(folder.identity)
-                if "SLURM_JOB_ID" in os.environ:
-                    write_text(folder.job, job_mark(self.config))
-                if self.finetune.weights_from and not (
-                    self.finetune.start_epoch or self.start_from
-                ):
-                    source = RunFolder.checkpoint_at(self.finetune.weights_from)
-                    write_bytes(folder.checkpoint("pretrained"), source.read_bytes())
+                self._write_start()
             stack.enter_context(tracked(trainer, folder, self.config))
             for logger in trainer.loggers if trainer.enable_autolog_hparams else ():
                 logger.log_hyperparams(self.config.flat)
@@ -139,17 +119,32 @@ class Training:
             except (SystemExit, KeyboardInterrupt) as stop:  # Lightning exits with 0 or 1
                 if not trainer.is_global_zero:
                     return None  # for any other status, Lightning would kill the first rank
-                code = named_code(self.config.as_saved())
-                words = ["--resume", str(folder.path), *["--plugins"] * bool(code), *code]
-                command = shlex.join(["rankpool", "fit", *words])
-                print(f"Stopped. To continue: {command}", file=sys.stderr)
-                raise (
-                    SystemExit(143) if isinstance(stop, SIGTERMException) else KeyboardInterrupt
-                ) from None
+                print(f"Stopped. To continue: {self._resume_command()}", file=sys.stderr)
+                if isinstance(stop, SIGTERMException):
+                    raise SystemExit(143) from None
+                raise KeyboardInterrupt from None
             if not trainer.is_global_zero:
                 return None
             self._write(result)
             return folder
+
+    def _write_start(self) -> None:
+        folder, finetune = self.folder, self.finetune
+        write_text(folder.config, as_yaml(self.config.as_saved()))
+        if not folder.has_trained:
+            self.identity.write(folder.identity)
+        elif earlier := Identity.read(folder.identity):  # none can vouch for a format-1 run
+            self.identity.after(earlier).write(folder.identity)
+        if "SLURM_JOB_ID" in os.environ:
+            write_text(folder.job, job_mark(self.config))
+        if finetune.weights_from and finetune.start_epoch == 0 and not self.start_from:
+            source = RunFolder.checkpoint_at(finetune.weights_from)
+            write_bytes(folder.checkpoint("pretrained"), source.read_bytes())
+
+    def _resume_command(self) -> str:
+        code = named_code(self.config.as_saved())
+        plugins = ["--plugins", *code] if code else []
+        return shlex.join(["rankpool", "fit", "--resume", str(self.folder.path), *plugins])
 
     def _train_and_score(self) -> dict[str, Any]:
         trainer: Any = self.trainer
