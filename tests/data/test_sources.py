@@ -3,16 +3,19 @@ import hashlib
 import os
 import pickle
 import shutil
+import tarfile
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
 from torchvision import datasets
 
-from rankpool.data import CIFAR10, FashionMNIST, Omniglot, cache
+from rankpool.data import CIFAR10, FashionMNIST, Omniglot, cache, download
 from rankpool.errors import InputError
 from tests.miniatures import labelled_images
 
@@ -39,10 +42,11 @@ def mirror(data_root, tmp_path, monkeypatch):
     def md5(name):
         return hashlib.md5((served / name).read_bytes()).hexdigest()
 
-    with HTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=served)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietHandler, directory=served)) as server:
         url = f"http://127.0.0.1:{server.server_port}"
         resources = [(name, md5(name)) for name, _ in datasets.FashionMNIST.resources]
         zips = {name: md5(f"{name}.zip") for name in datasets.Omniglot.zips_md5}
+        monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0, 0))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(datasets.FashionMNIST, "mirrors", [f"{url}/"])
         monkeypatch.setattr(datasets.FashionMNIST, "resources", resources)
@@ -79,6 +83,67 @@ def test_failed_download_says_where_the_file_goes(name, fault, cause, mirror, tm
     assert not [path for path in tmp_path.glob("new/**/*") if path.is_file()]
 
 
+def answer(monkeypatch, failures=0, delay=0):
+    """Make the mirror fail at first, or be slow, and return the list of its requests."""
+    requests = []
+
+    def get(handler):
+        requests.append(handler.path)
+        time.sleep(delay)
+        if len(requests) <= failures:
+            return handler.send_error(503)
+        return SimpleHTTPRequestHandler.do_GET(handler)
+
+    monkeypatch.setattr(QuietHandler, "do_GET", get)
+    return requests
+
+
+def test_a_busy_server_is_asked_again_but_not_for_ever(mirror, tmp_path, monkeypatch):
+    requests = answer(monkeypatch, failures=6)
+    with pytest.raises(InputError, match="503"):
+        CIFAR10(root=tmp_path / "new").load()
+    assert len(requests) == 4
+    assert len(CIFAR10(root=tmp_path / "new").load().test) == 10
+
+
+def test_ranks_that_start_together_download_once(mirror, tmp_path, monkeypatch):
+    requests, source = answer(monkeypatch, delay=0.1), datasets.CIFAR10
+
+    def obtain(_):
+        download.download(source.url, tmp_path / source.filename, source.tgz_md5)
+        download.extract(tmp_path / source.filename, tmp_path / source.base_folder)
+
+    with ThreadPoolExecutor(3) as ranks:
+        list(ranks.map(obtain, range(3)))
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize("name", ["cifar-10-python.tar.gz", "images_background.zip"])
+@pytest.mark.parametrize("length", [0, 200])
+def test_an_archive_is_fetched_again_only_if_damaged(name, length, mirror, tmp_path, monkeypatch):
+    requests, content = answer(monkeypatch), (mirror / name).read_bytes()
+    url, path = f"{datasets.Omniglot.download_url_prefix}/{name}", tmp_path / name
+    path.write_bytes(content)
+    download.download(url, path, "the checksum of another packing")
+    assert not requests
+    os.truncate(path, length)
+    download.download(url, path, hashlib.md5(content).hexdigest())
+    assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"), [("../outside", tarfile.REGTYPE), ("set/link", tarfile.SYMTYPE)]
+)
+def test_an_archive_writes_nothing_outside_its_folder(name, kind, tmp_path):
+    member = tarfile.TarInfo(name)
+    member.type, member.linkname = kind, str(tmp_path)
+    with tarfile.open(tmp_path / "set.tar.gz", "w:gz") as archive:
+        archive.addfile(member)
+    with pytest.raises(InputError, match="not a plain file inside"):
+        download.extract(tmp_path / "set.tar.gz", tmp_path / "set")
+    assert [path.name for path in tmp_path.iterdir()] == ["set.tar.gz"]
+
+
 def test_pixels_and_labels_are_the_files(root):
     for archive in root.glob("FashionMNIST/raw/t10k*.gz"):  # torchvision leaves them unpacked
         archive.with_suffix("").write_bytes(gzip.decompress(archive.read_bytes()))
@@ -97,7 +162,8 @@ def test_pixels_and_labels_are_the_files(root):
         ("omniglot", "omniglot-py/images_evaluation/Beta/character02/0002_01.png"),
     ],
 )
-def test_truncated_file_is_named_even_after_it_was_cached(name, file, root):
+def test_truncated_file_is_named_even_after_it_was_cached(name, file, root, mirror):
+    shutil.rmtree(mirror)
     SOURCES[name](root=root).load()
     os.truncate(root / file, 60)
     with pytest.raises(InputError, match=f"Cannot read {root / file}"):

@@ -29,7 +29,7 @@ def _digest(lines: Iterable[str]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _identity(path: Path) -> str:
+def file_identity(path: Path) -> str:
     status = path.stat()
     return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
@@ -41,7 +41,7 @@ def cached(key: str, files: Iterable[Path], decode: Callable[[], Arrays]) -> Arr
         key: Tells this data set, its place and its decoding from every other. Each key has one
             entry, so changing the files does not grow the cache.
     """
-    signature = _digest([key, *map(_identity, files)])
+    signature = _digest([key, *map(file_identity, files)])
     if signature not in _latest:
         _latest.clear()
         path = cache_folder() / f"{_digest([key])}.npz"
