@@ -125,6 +125,17 @@ def test_users_tasksets_train_a_matching_network():
     np.testing.assert_array_equal(first.images, again.images)
 
 
+def test_a_tasksets_fingerprint_covers_its_images_and_episodes():
+    tasksets = own_tasksets(5, 3)
+
+    def fingerprint(tasksets, **options):
+        return TasksetData(tasksets, n_way=5, **options).fingerprint("test")
+
+    assert fingerprint(tasksets) == fingerprint(tasksets, batch_size=3)
+    assert fingerprint(tasksets) != fingerprint(tasksets, episode_seed=1)
+    assert fingerprint(tasksets) != fingerprint(own_tasksets(5, 4))
+
+
 def test_tasks_too_small_for_the_episode_are_refused():
     with pytest.raises(InputError, match=r"need 3 images .* has 2"):
         TasksetData(own_tasksets(5, 2), n_way=5, n_shot=2).setup()

@@ -79,3 +79,16 @@ def test_a_file_that_disagrees_is_not_written(run, tmp_path, monkeypatch):
     assert path.read_text() == "earlier"
     with pytest.raises(InputError, match=r"must end in \.onnx or \.pt2"):
         export.export_run(rankpool.load_run(run), tmp_path / "m.pt")
+
+
+def test_a_deep_run_predicts_and_exports_at_its_own_scale(tmp_path):
+    files = sorted(write_classes(tmp_path / "data", channels=1).glob("*/*.png"))
+    counts = np.stack([Image.open(path) for path in files]).astype(np.uint16) + 1000
+    for path, values in zip(files, counts, strict=True):
+        Image.fromarray(values).save(path)
+    run = rankpool.load_run(fit(tmp_path / "data", tmp_path / "run", *TINY_NETWORK), device="cpu")
+    export.export_run(run, tmp_path / "m.pt2")
+    log_probs, _ = run_pt2(tmp_path / "m.pt2", counts[:, None] / np.float32(65535))
+    confidences = [prediction.confidence for prediction in run.predictions(files)]
+    np.testing.assert_allclose(np.exp(log_probs.max(1)), confidences, atol=1e-4)
+    assert np.ptp(confidences) > 1e-3

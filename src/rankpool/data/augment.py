@@ -1,4 +1,4 @@
-"""Augmentation of many images at once, on their device. Pixels are bytes (N, H, W, C)."""
+"""Augmentation of many images at once, on their device. Pixels are (N, H, W, C)."""
 
 import torch
 import torch.nn.functional as F
@@ -9,11 +9,11 @@ def _draw(choices: int, pixels: Tensor, generator: Generator) -> Tensor:
     return torch.randint(choices, (len(pixels),), generator=generator, device=pixels.device)
 
 
-def random_crop(pixels: Tensor, padding: int, generator: Generator) -> Tensor:
+def random_crop(pixels: Tensor, padding: int, generator: Generator, black: float = 0) -> Tensor:
     """Pad each image with black, and cut out its own window of the original size."""
     count, height, width, channels = pixels.shape
     top, left = (_draw(2 * padding + 1, pixels, generator) for _ in range(2))
-    padded = F.pad(pixels, (0, 0, padding, padding, padding, padding))
+    padded = F.pad(pixels, (0, 0, padding, padding, padding, padding), value=black)
     # Every row of a window is one contiguous run, so select runs rather than pixels.
     runs = padded.flatten().unfold(0, width * channels, channels)
     images = torch.arange(count, device=pixels.device)

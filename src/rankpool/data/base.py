@@ -21,6 +21,7 @@ from rankpool.errors import InputError
 from rankpool.seeding import derive_generator
 
 Split = Literal["train", "val", "test"]
+SPLITS: tuple[Split, ...] = ("train", "val", "test")
 
 # Values prepared at once: what a CPU's cache holds, and on a GPU enough to hide the launches.
 CPU_CHUNK = 2**20
@@ -58,7 +59,7 @@ class ImageData(LightningDataModule):
     Args:
         root: Folder that holds the data set, or receives its download.
         batch_size: Images, or few-shot episodes, in one step on one device.
-        split_seed: Decides the splits and the evaluation episodes, whatever the training seed.
+        split_seed: Decides the splits, whatever the training seed.
         crop_padding: Pad by this many pixels and crop at random while training.
         flip: Mirror half of the training images.
         quarter_turns: Turn training images by multiples of 90 degrees. In few-shot data each
@@ -69,6 +70,7 @@ class ImageData(LightningDataModule):
 
     splits: Splits
     spec: DataSpec
+    split_advice = ""
 
     def __init__(
         self,
@@ -92,6 +94,11 @@ class ImageData(LightningDataModule):
         self.quarter_turns = quarter_turns
         self.noise = noise
         self.seed = torch.initial_seed() if training_seed is None else training_seed
+        self.trained: DataSpec | None = None
+        self._digests: dict[Split, np.ndarray] = {}
+        self._state: dict[Split, Tensor] | None = None
+        # The digests of each split of the run whose checkpoint was loaded.
+        self.seen = {split: np.empty(0, np.int64) for split in SPLITS}
 
     def load(self) -> Splits:
         raise NotImplementedError
@@ -105,33 +112,80 @@ class ImageData(LightningDataModule):
         if hasattr(self, "splits"):
             return
         self.splits = self.load()
-        height, width, _ = self.splits.train.shape
+        height, width, channels = self.splits.train.shape
         if self.quarter_turns and height != width:
             raise InputError(f"data.quarter_turns needs square images, not {height}x{width}")
-        mean, std = self.splits.train.channel_statistics()
-        self.spec = DataSpec(height, width, mean, std, self.label_names())
+        train, names = self.splits.train, self.label_names()
+        if self.trained is None and train.is_constant():
+            raise InputError(
+                f"All {len(train):,} training images are the same once decoded at "
+                f"{height}x{width}, so there is nothing to learn from."
+            )
+        if train.deep and self.trained is None:
+            mean, std, black = train.deep_statistics()
+            self.spec = DataSpec(height, width, mean, std, names, deep=True, black=black)
+        elif self.trained is None:
+            self.spec = DataSpec(height, width, *train.channel_statistics(), names)
+        else:  # `adopt` brings the normalisation
+            self.spec = DataSpec(height, width, (0.0,) * channels, (1.0,) * channels, names)
 
     def adopt(self, spec: DataSpec) -> None:
         """Serve a trained network: take its normalisation, and refuse data that it cannot score."""
+        self.trained = spec
         self.setup()
         ours, theirs = self.spec.shape, spec.shape
         if ours != theirs:
             raise InputError(f"The network was trained on images of {theirs}, and these are {ours}")
         self.spec = dataclasses.replace(spec, classes=self.spec.classes)
 
-    def content(self, split: Split) -> Iterator[np.ndarray]:
-        """Arrays that stand for a split's decoded pixels, in order."""
-        images: ImageSet = getattr(self.splits, split)
-        chunks = torch.arange(len(images)).split(max(1, GPU_CHUNK // math.prod(images.shape)))
-        return (pixels.numpy() for pixels in images.read(chunks, torch.device("cpu")))
+    def digests(self, split: Split) -> np.ndarray:
+        """A number for each image of a split, equal where the pixels are."""
+        if split not in self._digests:
+            self._digests[split] = getattr(self.splits, split).digests()
+        return self._digests[split]
+
+    def content(self, split: Split) -> Iterator[bytes]:
+        """What stands for a split in its fingerprint."""
+        labels, places = getattr(self.splits, split).labels.unique(return_inverse=True)
+        yield repr([str(self.splits.classes[label]) for label in labels.tolist()]).encode()
+        yield places.numpy().tobytes()
+        yield self.digests(split).tobytes()
 
     def fingerprint(self, split: Split) -> str:
         """Equal where a split has the same pixels and labels, wherever its files lie."""
-        labels = getattr(self.splits, split).labels.numpy()
-        digest = hashlib.sha256(repr(self.splits.classes).encode() + labels.tobytes())
-        for part in self.content(split):
-            digest.update(np.ascontiguousarray(part).data)
-        return digest.hexdigest()[:16]
+        return hashlib.sha256(b"".join(self.content(split))).hexdigest()[:16]
+
+    def state_dict(self) -> dict[str, Any]:
+        """Which images the run learns from, so that no later test counts them."""
+        if not hasattr(self, "splits"):
+            return {}
+        if self._state is None:
+            self._state, learnt = {}, np.empty(0, np.int64)
+            for split in SPLITS:  # a continued run may have learnt from what it once held out
+                digests = np.union1d(np.setdiff1d(self.seen[split], learnt), self.digests(split))
+                self._state[split], learnt = torch.from_numpy(digests), np.append(learnt, digests)
+        return {"digests": self._state}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seen |= {split: d.numpy() for split, d in state_dict.get("digests", {}).items()}
+        self._state = None
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            for split in SPLITS[1:]:  # now, and not once the training is over
+                self._refuse_seen(split)
+
+    def _refuse_seen(self, split: Split) -> None:
+        learnt = np.concatenate([self.seen[earlier] for earlier in SPLITS[: SPLITS.index(split)]])
+        if not (len(learnt) and hasattr(self, "splits")):
+            return
+        # A published data set may repeat a few images across its own splits.
+        leaked = np.isin(self.digests(split), np.setdiff1d(learnt, self.seen[split]))
+        if leaked.any():
+            raise InputError(
+                f"The data or its split has changed: the checkpoint has learnt from "
+                f"{leaked.sum():,} images that would now validate or test it, of the "
+                f"{len(leaked):,} in the {split} split. Keep the run's own split, or start a new "
+                f"run.{self.split_advice}"
+            )
 
     def loader(self, split: Split) -> Loader:
         raise NotImplementedError
@@ -165,6 +219,7 @@ class ImageData(LightningDataModule):
 
     def evaluation_share(self, split: Split, count: int) -> Tensor:
         """This rank's part of `count` samples. Nothing is padded, so each counts once."""
+        self._refuse_seen(split)
         if count < self.world_size:
             raise InputError(
                 f"The {split} split has {count} samples for {self.world_size} devices; "
@@ -197,7 +252,9 @@ class ImageData(LightningDataModule):
 
     def _augmented(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         if self.crop_padding:
-            pixels = augment.random_crop(pixels, self.crop_padding, generator)
+            pixels = augment.random_crop(
+                pixels, self.crop_padding, generator, 255 * self.spec.black
+            )
         if self.flip:
             pixels = augment.random_flip(pixels, generator)
         images = self.spec.normalize(pixels)

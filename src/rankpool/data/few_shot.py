@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import astuple
 from typing import Any, Literal
 
 import torch
@@ -30,8 +31,11 @@ class EpisodeData(ImageData):
         train_batches: Steps in an epoch.
         val_episodes: Fixed episodes that validate.
         test_episodes: Fixed episodes that test.
+        episode_seed: Decides those episodes. By default `split_seed`.
         batch_size: Episodes in one step on one device.
     """
+
+    split_advice = " For other episodes of the same classes, set --data.episode_seed."
 
     def __init__(
         self,
@@ -42,17 +46,27 @@ class EpisodeData(ImageData):
         val_episodes: int = 8000,
         test_episodes: int = 8000,
         batch_size: int = 32,
+        episode_seed: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(batch_size=batch_size, **kwargs)
         check_at_least(1, train_batches=train_batches)
         check_at_least(2, val_episodes=val_episodes, test_episodes=test_episodes)
+        check_at_least(0, episode_seed=episode_seed)
+        self.episode_seed = self.split_seed if episode_seed is None else episode_seed
         self.shape = EpisodeShape(n_way, n_shot, n_query)
         self.train_batches = train_batches
         self.episodes = {"val": val_episodes, "test": test_episodes}
 
     def label_names(self) -> tuple[str, ...]:
         return tuple(str(place) for place in range(self.shape.n_way))
+
+    def episode_content(self, split: Split, *more: str) -> Iterator[bytes]:
+        """What decides a split's fixed episodes, besides its images."""
+        if split != "train":
+            yield repr(
+                (*astuple(self.shape), self.episodes[split], self.episode_seed, *more)
+            ).encode()
 
 
 class FewShotData(EpisodeData):
@@ -65,12 +79,17 @@ class FewShotData(EpisodeData):
     def __init__(self, sampler: Literal["index", "learn2learn"] = "index", **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.sampler_class: Any = {"index": EpisodeSampler, "learn2learn": TasksetSampler}[sampler]
+        self.sampler = sampler
         self.samplers: dict[Split, EpisodeSampler | TasksetSampler] = {}
 
     def setup(self, stage: str = "fit") -> None:
         super().setup(stage)
         for split in ("train", "val", "test"):
             self._sampler(split)  # refuses a split that cannot fill an episode
+
+    def content(self, split: Split) -> Iterator[bytes]:
+        yield from super().content(split)
+        yield from self.episode_content(split, self.sampler)
 
     def _sampler(self, split: Split) -> EpisodeSampler | TasksetSampler:
         if split not in self.samplers:
@@ -95,7 +114,7 @@ class FewShotData(EpisodeData):
             return Loader(self.train_batches, self._training_batches)
         sampler, count = self._sampler(split), self.episodes[split]
         share = self.evaluation_share(split, count)
-        members, labels = sampler.draw(count, derive_seed(self.split_seed, split))
+        members, labels = sampler.draw(count, derive_seed(self.episode_seed, split))
         size = self._evaluation_size(getattr(self.splits, split))
         return Loader(
             math.ceil(len(share) / size),

@@ -1,5 +1,7 @@
 """Labelled images, read many at a time."""
 
+import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -11,6 +13,8 @@ from torch import Tensor
 DEVICE_MEMORY_SHARE = 0.4
 # Enough to fix a mean to three digits, so that larger sets cost no more.
 STATISTICS_BYTES = 2**24
+# The darkest values may be dead pixels, and say nothing of the background.
+DEAD_SHARE = 0.001
 
 
 class ImageSet(ABC):
@@ -19,27 +23,61 @@ class ImageSet(ABC):
     Attributes:
         labels: (N,) integers, on the CPU.
         shape: Height, width and channels.
+        deep: The pixels have more than 8 bits, and come as float32 in the units of bytes.
     """
 
     labels: Tensor
     shape: tuple[int, int, int]
+    deep = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.deep else torch.uint8
 
     def __len__(self) -> int:
         return len(self.labels)
 
     @abstractmethod
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
-        """Yield the bytes (n, H, W, C) of each chunk of indices, on the device."""
+        """Yield the pixels (n, H, W, C) of each chunk of indices, on the device."""
 
     @abstractmethod
     def subset(self, indices: Tensor) -> "ImageSet": ...
 
+    def digests(self) -> np.ndarray:
+        """A number for each image, equal where the pixels are."""
+        size = max(1, STATISTICS_BYTES // math.prod(self.shape))
+        chunks = self.read(torch.arange(len(self)).split(size), torch.device("cpu"))
+        return np.array([pixel_digest(x) for chunk in chunks for x in chunk.numpy()], np.int64)
+
+    def is_constant(self) -> bool:
+        """Whether there are several images, and all are the same."""
+        if len(self) < 2:
+            return False
+        cpu = torch.device("cpu")
+        (pair,) = self.read([torch.tensor([0, len(self) - 1])], cpu)
+        return torch.equal(*pair) and all(
+            (pixels == pair[0]).all()
+            for pixels in self.read(torch.arange(len(self)).split(256), cpu)
+        )
+
+    def _sample(self, least: int) -> Iterator[Tensor]:
+        count = max(least, STATISTICS_BYTES // math.prod(self.shape))
+        sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[:count])
+        return self.read(sample.split(least), torch.device("cpu"))
+
+    def deep_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...], float]:
+        """Like `channel_statistics`, for values that no histogram holds, and their black level."""
+        values = torch.cat(list(self._sample(16))).flatten(0, 2).numpy()
+        mean, std = values.mean(0, np.float64) / 255, values.std(0, np.float64) / 255
+        std = np.where(std > 1e-7 * abs(mean), std, 1.0)  # above float32's rounding
+        black = float(np.quantile(values, DEAD_SHARE, method="lower")) / 255
+        return tuple(mean.tolist()), tuple(std.tolist()), black
+
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Return each channel's mean and deviation on a 0..1 scale, from a fixed sample."""
-        count = max(256, STATISTICS_BYTES // int(np.prod(self.shape)))
-        sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[:count])
         histogram = torch.zeros(self.shape[2], 256, dtype=torch.float64)
-        for pixels in self.read(sample.split(256), torch.device("cpu")):
+        for pixels in self._sample(256):
             for channel, values in enumerate(pixels.unbind(-1)):
                 histogram[channel] += values.flatten().bincount(minlength=256)
         # Sums of whole numbers are exact, so every machine finds the same figures.
@@ -55,13 +93,16 @@ class TensorImages(ImageSet):
     They move to a GPU that has room for them, and otherwise stream to it from host memory.
     """
 
-    def __init__(self, pixels: Tensor | np.ndarray, labels: Tensor | np.ndarray) -> None:
+    def __init__(
+        self, pixels: Tensor | np.ndarray, labels: Tensor | np.ndarray, deep: bool = False
+    ) -> None:
+        self.deep = deep
         self.pixels = torch.as_tensor(pixels)
         self.labels = torch.as_tensor(labels).long()
-        if self.pixels.dtype != torch.uint8 or self.pixels.ndim != 4:
+        if self.pixels.dtype != self.dtype or self.pixels.ndim != 4:
             raise ValueError(
-                f"pixels must be uint8 (N, H, W, C), not {self.pixels.dtype} "
-                f"{tuple(self.pixels.shape)}"
+                f"pixels must be {'float32' if deep else 'uint8'} (N, H, W, C), "
+                f"not {self.pixels.dtype} {tuple(self.pixels.shape)}"
             )
         if self.labels.shape != self.pixels.shape[:1]:
             raise ValueError(f"{len(self.pixels)} images have {self.labels.numel()} labels")
@@ -69,7 +110,7 @@ class TensorImages(ImageSet):
         self.shape = (height, width, channels)
 
     def subset(self, indices: Tensor) -> "TensorImages":
-        return TensorImages(self.pixels.index_select(0, indices), self.labels[indices])
+        return TensorImages(self.pixels.index_select(0, indices), self.labels[indices], self.deep)
 
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
         if self.pixels.is_cpu and device.type == "cuda":
@@ -78,6 +119,12 @@ class TensorImages(ImageSet):
                 self.pixels = self.pixels.to(device)
         for indices in chunks:
             yield send(self.pixels.index_select(0, send(indices, self.pixels.device)), device)
+
+
+def pixel_digest(pixels: np.ndarray) -> int:
+    digest = hashlib.sha256(repr(pixels.shape).encode())
+    digest.update(np.ascontiguousarray(pixels).data)
+    return int.from_bytes(digest.digest()[:8], signed=True)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

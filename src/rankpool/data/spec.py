@@ -16,6 +16,9 @@ class DataSpec:
         std: Likewise.
         classes: The name of each label. Few-shot data names the places in an episode.
         normalizes: False where other people's code prepares the images, in a way unknown to us.
+        deep: Files of more than 8 bits keep their depth, and are not rounded to bytes. `mean` and
+            `std` then bring whatever range the training split uses to the network's.
+        black: The value that pads a crop, on the scale of `mean`.
     """
 
     height: int
@@ -24,6 +27,8 @@ class DataSpec:
     std: tuple[float, ...]
     classes: tuple[str, ...]
     normalizes: bool = True
+    deep: bool = False
+    black: float = 0.0
 
     @classmethod
     def of_prepared(cls, images: Tensor, classes: tuple[str, ...]) -> "DataSpec":
@@ -40,9 +45,9 @@ class DataSpec:
         return self.channels, self.height, self.width
 
     def normalize(self, pixels: Tensor) -> Tensor:
-        """Turn bytes (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
+        """Turn pixels (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
         offset, factor = _row_terms(self, pixels.shape[2], pixels.device)
-        rows = pixels.flatten(2).float().sub_(offset).mul_(factor)
+        rows = pixels.flatten(2).to(torch.float32, copy=True).sub_(offset).mul_(factor)
         return rows.reshape(pixels.shape).permute(0, 3, 1, 2)
 
 

@@ -11,11 +11,14 @@ from torch import Tensor
 from rankpool.data.base import Loader, Split
 from rankpool.data.episodes import Episodes
 from rankpool.data.few_shot import EpisodeData
-from rankpool.data.images import send
+from rankpool.data.images import pixel_digest, send
 from rankpool.data.learn2learn import python_random
 from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
 from rankpool.seeding import derive_seed, torch_random
+
+# A taskset shows its images only through its tasks, so these many stand for it.
+FINGERPRINT_EPISODES = 32
 
 
 class TasksetData(EpisodeData):
@@ -42,11 +45,17 @@ class TasksetData(EpisodeData):
             images, _ = self._episode(split, seed=0)
         self.spec = DataSpec.of_prepared(images, self.label_names())
 
+    def content(self, split: Split) -> Iterator[bytes]:
+        for seed in range(FINGERPRINT_EPISODES):
+            images, labels = self._episode(split, seed)
+            yield repr((pixel_digest(images.numpy(force=True)), labels.tolist())).encode()
+        yield from self.episode_content(split)
+
     def loader(self, split: Split) -> Loader:
         if split == "train":
             return Loader(self.train_batches, self._training_batches)
         share = self.evaluation_share(split, self.episodes[split]).tolist()
-        seeds = [derive_seed(self.split_seed, split, episode) for episode in share]
+        seeds = [derive_seed(self.episode_seed, split, episode) for episode in share]
         return Loader(math.ceil(len(seeds) / self.batch_size), lambda: self._batches(split, seeds))
 
     def _training_batches(self) -> Iterator[Episodes]:

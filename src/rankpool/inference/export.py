@@ -119,10 +119,11 @@ def _as_onnx(program: ExportedProgram, about: dict[str, object]) -> tuple[bytes,
 
 
 @torch.no_grad()
-def _largest_difference(network: nn.Module, exported: Forward, shape: tuple[int, ...]) -> float:
+def _largest_difference(network: _Portable, exported: Forward, shape: tuple[int, ...]) -> float:
     generator, largest = torch.Generator().manual_seed(0), 0.0
     for count in CHECKED_BATCHES:
-        images = torch.rand(count, *shape, generator=generator)
+        # Like the training images, which may use a sliver of the range.
+        images = network.mean + network.std * torch.randn(count, *shape, generator=generator)
         expected = network(images)
         difference = (exported(images) - expected).abs().max().item()
         if not difference <= TOLERANCE * expected.abs().max().item():

@@ -182,7 +182,8 @@ class Run:
         size = max(1, BATCH_PIXELS // (spec.height * spec.width))
         chunks = torch.arange(len(paths)).split(size) if paths else ()
         shape = (spec.height, spec.width, spec.channels)
-        for index, (pixels, _, errors) in enumerate(decode_files(paths, chunks, shape, None)):
+        decoded = decode_files(paths, chunks, shape, None, deep=spec.deep)
+        for index, (pixels, _, errors) in enumerate(decoded):
             batch = paths[index * size : (index + 1) * size]
             for path, error in zip(batch, errors, strict=True):
                 if error:

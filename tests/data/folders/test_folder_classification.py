@@ -1,8 +1,11 @@
+import hashlib
 import shutil
 import unicodedata
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from rankpool.data import ImageFolder, cache
 from rankpool.data.folders import reading
@@ -120,7 +123,7 @@ def test_every_bad_file_is_reported_at_once_or_skipped_on_request(tmp_path, caps
 
 def test_identical_files_never_straddle_a_split_that_is_made(tmp_path):
     for path in list(write_classes(tmp_path).glob("*/*.png")):
-        shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
+        Image.open(path).save(path.with_name(f"copy of {path.stem}.bmp"))
     data = loaded(tmp_path)
     train, val, test = ({x.numpy().tobytes() for x in contents(data, s)[0]} for s in SPLITS)
     assert (len(train), len(val), len(test), len(train | val | test)) == (21, 3, 6, 30)
@@ -148,7 +151,7 @@ def test_files_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
     first = loaded(write_classes(tmp_path))
     cache._latest.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "decode_image", None)
+        patch.setattr(reading, "decode_and_identify", None)
         assert_same(loaded(tmp_path), first)
     for path in tmp_path.glob("cat/*"):
         picture("new", path.stem).save(path)
@@ -187,6 +190,78 @@ def test_a_trained_network_is_tested_on_what_it_has_not_seen(tmp_path):
     shutil.copytree(moved, tmp_path / "leak" / "test")
     with pytest.raises(InputError, match=r"has learnt from \(24\)"):
         scoring(trained, tmp_path / "leak")
+
+
+def test_a_fingerprint_follows_pixels_and_labels_alone(tmp_path):
+    def fingerprints():
+        data = loaded(tmp_path)
+        return {data.fingerprint(split) for split in SPLITS}
+
+    write_classes(tmp_path)
+    before = fingerprints()
+    for path in tmp_path.glob("*/*.png"):
+        Image.open(path).copy().save(path, dpi=(72, 72))
+    assert fingerprints() == before
+    picture("new", 0).save(tmp_path / "cat" / "000.png")
+    assert len(fingerprints() & before) == 2
+    (tmp_path / "owl").rename(tmp_path / "wren")
+    assert not fingerprints() & before
+
+
+def write_deep(root, convert):
+    for path in write_classes(root, channels=1).glob("*/*.png"):
+        Image.fromarray(convert(np.asarray(Image.open(path)))).save(path, "TIFF")
+    return root
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.astype(np.uint16) + 1000,
+        lambda x: x * np.float32(1e-9),
+        lambda x: x * np.float32(40) - 3000,
+    ],
+)
+@pytest.mark.parametrize("memory_gb", [0, 5e-5, 1])  # the second would hold bytes, but not floats
+def test_deep_images_give_the_batches_that_bytes_do(tmp_path, convert, memory_gb):
+    expected = loaded(write_classes(tmp_path / "bytes", channels=1))
+    deep = loaded(write_deep(tmp_path / "deep", convert), memory_gb=memory_gb, crop_padding=2)
+    assert isinstance(deep.splits.train, reading.FileImages) == (memory_gb < 1)
+    (padded,), (plain,) = deep.loader("train"), expected.loader("train")
+    assert abs(padded.images.min() - plain.images.min()) < 0.1
+    for data in (deep, scoring(deep, tmp_path / "deep")):
+        torch.testing.assert_close(
+            list(data.loader("test")), list(expected.loader("test")), atol=1e-3, rtol=0
+        )
+
+
+def test_a_checkpoint_of_format_1_keeps_its_splits_and_its_bytes(tmp_path):
+    write_deep(tmp_path, lambda x: x.astype(np.uint16) * 200)
+    streamed, state = loaded(tmp_path, memory_gb=0), {}
+    for split in ("train", "val"):
+        paths = getattr(streamed.splits, split).paths
+        digests = [hashlib.sha256((tmp_path / path).read_bytes()).digest()[:8] for path in paths]
+        state[split] = torch.tensor([int.from_bytes(d, signed=True) for d in digests])
+    resumed, scored = ImageFolder(root=str(tmp_path)), ImageFolder(root=str(tmp_path))
+    for data in (resumed, scored):
+        data.load_state_dict(state)
+    resumed.setup()
+    scored.adopt(resumed.spec)
+    assert not resumed.spec.deep
+    assert_same(scored, resumed)
+    assert scored.fingerprint("test") == streamed.fingerprint("test")
+    with pytest.raises(InputError, match="would now validate or test it"):
+        loaded(tmp_path, split_seed=1).load_state_dict(state)
+
+
+def test_images_that_decode_alike_and_absurd_sizes_are_refused(tmp_path):
+    for index in range(20):
+        (folder := tmp_path / str(index % 2)).mkdir(exist_ok=True)
+        Image.new("L", (16, 16 + index)).save(folder / f"{index}.png")
+    with pytest.raises(InputError, match="training images are the same"):
+        loaded(tmp_path)
+    with pytest.raises(InputError, match="image_size is 100000x100000"):
+        loaded(tmp_path, image_size=100_000)
 
 
 def test_training_does_not_continue_on_a_split_that_leaks(tmp_path):

@@ -3,7 +3,6 @@
 import functools
 import multiprocessing
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.cells import cell_len, set_cell_size
 
 from rankpool.checks import check_at_least, check_fraction
-from rankpool.data.base import ImageData, Split, Splits
+from rankpool.data.base import SPLITS, ImageData, Splits
 from rankpool.data.decode import with_channels
 from rankpool.data.folders.listing import Findings, as_text, find_examples, printable
 from rankpool.data.folders.reading import FileImages
@@ -22,9 +21,10 @@ from rankpool.data.images import ImageSet, TensorImages
 from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
 
-SPLITS = ("train", "val", "test")
 UNUSED = ""
 MOST_CLASSES_SHOWN = 100
+# At this size, one image's first 64 feature maps take 4 GB.
+LARGEST_SIDE = 4096
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Files:
     Attributes:
         names: The class of each.
         splits: "train", "val", "test" or `UNUSED`.
-        digests: Equal for identical files.
+        digests: Equal for files with the same pixels.
     """
 
     paths: np.ndarray
@@ -90,15 +90,20 @@ class FolderData(ImageData):
         super().__init__(**kwargs)
         self.size = (image_size, image_size) if isinstance(image_size, int) else image_size
         check_at_least(1, image_size=min(self.size) if self.size else None)
+        if self.size and self.size[0] * self.size[1] > LARGEST_SIDE**2:
+            raise InputError(
+                f"data.image_size is {self.size[0]}x{self.size[1]}, and images can be scaled to "
+                f"at most as many pixels as {LARGEST_SIDE}x{LARGEST_SIDE}."
+            )
         check_at_least(0, memory_gb=memory_gb, workers=workers)
         self.test_fraction = check_fraction("data.test_fraction", test_fraction)
         self.channels: int | None = channels
         self.skip_bad_files = skip_bad_files
         self.memory_gb = memory_gb
         self.workers = workers
-        self.trained: DataSpec | None = None
-        # The digests of a run's training and validation files.
-        self.seen = {split: np.empty(0, np.int64) for split in ("train", "val")}
+        self.keeps_depth = True
+        # Checkpoints of format 1 know a run's files by their bytes.
+        self._seen_files: dict[str, Any] = {}
 
     # What a kind of folder defines. Each returns the class names.
 
@@ -116,13 +121,20 @@ class FolderData(ImageData):
         if self.trained is None and "train" not in splits:
             raise InputError(f"{root} has no train folder with class folders in it")
         size = self.size or default_size(paths[splits == "train"].tolist())
-        keep = len(paths) * size[0] * size[1] * 3 <= self.memory_gb * 1e9
-        found = survey(root, paths.tolist(), size, keep, self.workers)
+        read = functools.partial(
+            survey, root, paths.tolist(), size, self.memory_gb * 1e9, self.workers
+        )
+        found = read(deep=True)  # the one pass that 8-bit files need, whoever reads them
+        if found["deep"] and not self.keeps_depth:
+            found = read(deep=False)
+        keep, deep = "pixels" in found, bool(found["deep"])
+        self._pixel_digests, self._file_digests = found["digests"].T
+        self._recognise_seen_files()
         for index, reason in zip(found["unreadable"], found["reasons"], strict=True):
             findings.unreadable(paths[index], reason)
             splits[index] = UNUSED
 
-        files = Files(paths, names, splits, found["digests"], findings)
+        files = Files(paths, names, splits, self._pixel_digests, findings)
         try:
             classes = (
                 self.divide_for_scoring(files, self.trained) if self.trained else self.divide(files)
@@ -134,17 +146,19 @@ class FolderData(ImageData):
         numbers = {name: number for number, name in enumerate(classes)}
         labels = torch.tensor([numbers.get(name, -1) for name in names])
         shape = (*size, self.channels or int(found["channels"]))
-        images: ImageSet = FileImages(paths.tolist(), labels, shape, self.workers)
+        images: ImageSet = FileImages(paths.tolist(), labels, shape, self.workers, deep)
         if keep:
-            images = TensorImages(with_channels(found["pixels"], shape[2]), labels)
+            images = TensorImages(with_channels(found["pixels"], shape[2]), labels, deep)
         _print_once(_describe(files, classes, str(root), shape, keep))
         train, val, test = (
             images.subset(torch.from_numpy(np.flatnonzero(splits == split))) for split in SPLITS
         )
         return Splits(train, val, test, classes)
 
-    def content(self, split: Split) -> Iterator[np.ndarray]:
-        yield self._digests[split]  # a streamed set need not be decoded again
+    def _recognise_seen_files(self) -> None:
+        for split in self.seen.keys() & self._seen_files:
+            chosen = np.isin(self._file_digests, self._seen_files[split].numpy())
+            self.seen[split] = self._pixel_digests[chosen]
 
     def _refuse_problems(self, findings: Findings) -> None:
         if findings.problems and not self.skip_bad_files:
@@ -154,23 +168,20 @@ class FolderData(ImageData):
             )
 
     def adopt(self, spec: DataSpec) -> None:
-        self.trained = spec
+        self.keeps_depth = spec.deep
         self.size, self.channels = (spec.height, spec.width), spec.channels
         super().adopt(spec)
 
     def state_dict(self) -> dict[str, Any]:
-        """Which files the run learns from, so that no later test counts them, wherever they are."""
-        return {split: torch.from_numpy(self._digests[split]) for split in self.seen}
+        return super().state_dict() | {"keeps_depth": self.keeps_depth}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seen |= {split: state_dict[split].numpy() for split in self.seen.keys() & state_dict}
-        if hasattr(self, "splits"):  # training continues
-            held_out = np.concatenate([self._digests["val"], self._digests["test"]])
-            if leaked := np.isin(held_out, self.seen["train"]).sum():
-                raise InputError(
-                    f"{self.root} or its split has changed: the checkpoint was trained on "
-                    f"{leaked:,} images that would now validate or test it. Start a new run."
-                )
+        self._seen_files = {split: state_dict[split] for split in SPLITS if split in state_dict}
+        if hasattr(self, "splits"):
+            self._recognise_seen_files()
+        else:  # a run goes on with the pixels that it began with
+            self.keeps_depth = state_dict.get("keeps_depth", not self._seen_files)
+        super().load_state_dict(state_dict)
 
 
 @rank_zero_only

@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
+from rankpool.data.base import SPLITS
 from rankpool.data.classification import ClassificationData
-from rankpool.data.folders.base import SPLITS, UNUSED, Files, FolderData
+from rankpool.data.folders.base import UNUSED, Files, FolderData
 from rankpool.data.images import stratified_choice
 from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
@@ -41,7 +42,7 @@ class ImageFolder(FolderData, ClassificationData):
         files.splits[train[np.isin(files.digests[train], files.digests[held])]] = split
 
     def divide_for_scoring(self, files: Files, trained: DataSpec) -> tuple[str, ...]:
-        trained_on, validated_on = (np.isin(files.digests, self.seen[s]) for s in ("train", "val"))
+        trained_on, validated_on = (np.isin(files.digests, self.seen[s]) for s in SPLITS[:2])
         in_train, in_val, in_test = (files.splits == split for split in SPLITS)
         files.reject(
             "Test images that the run has learnt from", in_test & (trained_on | validated_on)
@@ -50,7 +51,7 @@ class ImageFolder(FolderData, ClassificationData):
         # The rest is divided by what the run has seen, which repeats the splits that it made.
         files.splits[in_train & ~trained_on] = UNUSED
         if not in_val.any():
-            files.splits[in_train & validated_on] = "val"
+            files.splits[in_train & validated_on & ~trained_on] = "val"
         if not in_test.any():
             rest = in_train if in_train.any() else in_val
             files.splits[rest & ~trained_on & ~validated_on] = "test"

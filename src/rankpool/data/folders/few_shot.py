@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rankpool.checks import check_fraction
-from rankpool.data.base import ImageData
+from rankpool.data.base import SPLITS, ImageData
 from rankpool.data.few_shot import FewShotData
-from rankpool.data.folders.base import SPLITS, UNUSED, Files, FolderData
+from rankpool.data.folders.base import UNUSED, Files, FolderData
 from rankpool.data.spec import DataSpec
 from rankpool.errors import InputError
 
@@ -50,11 +50,11 @@ class FewShotFolder(FolderData, FewShotData):
         in_train, in_val, in_test = (files.splits == split for split in SPLITS)
         trained_on, validated_on = (
             _of_classes(files, set(files.names[np.isin(files.digests, self.seen[split])]))
-            for split in ("train", "val")
+            for split in SPLITS[:2]
         )
         seen = trained_on | validated_on
         files.reject("Images of test classes that the run has learnt from", in_test & seen)
-        files.splits[in_train & validated_on] = UNUSED if in_val.any() else "val"
+        files.splits[in_train & validated_on & ~trained_on] = UNUSED if in_val.any() else "val"
         files.splits[in_train & ~seen] = UNUSED if in_test.any() else "test"
         if "test" not in files.splits:
             raise InputError(f"{self.root} has no class that the run has not learnt from")

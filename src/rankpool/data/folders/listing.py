@@ -16,9 +16,9 @@ SPLIT_NAMES = {
 }
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif"),
-    *(".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".avif"),
     # These cannot be decoded, and count as images so that they are reported as such.
-    *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".dcm"),
+    *(".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm"),
 )
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 

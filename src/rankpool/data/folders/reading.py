@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from rankpool.data.decode import decode_image
+from rankpool.data.decode import decode_and_identify, decode_image
 from rankpool.data.folders.listing import Findings, as_text
 from rankpool.data.images import ImageSet, send
 from rankpool.errors import InputError
@@ -29,24 +29,26 @@ MOST_WORKERS = 8
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # (N, H, W, C), black for an unreadable file
-    digests: np.ndarray  # (N,), 64 bits of each file's SHA-256, if asked for
+    digests: np.ndarray  # (N, 2), of each file's pixels and of its bytes, if asked for
     errors: list[str]  # why each file is unreadable, or ""
 
 
-def _decode_piece(paths: list[str], shape: Shape, identify: bool) -> Decoded:
-    pixels, digests = np.zeros((len(paths), *shape), np.uint8), np.zeros(len(paths), np.int64)
+def _decode_piece(paths: list[str], shape: Shape, identify: bool, deep: bool) -> Decoded:
+    pixels, digests = [np.zeros(shape, np.uint8)] * len(paths), np.zeros((len(paths), 2), np.int64)
     errors = [""] * len(paths)
     for index, path in enumerate(paths):
         try:
             with Path(path).open("rb") as file:
-                pixels[index] = decode_image(file, *shape)
                 if identify:
+                    pixels[index], of_pixels = decode_and_identify(file, *shape, deep)
                     file.seek(0)
-                    digest = hashlib.file_digest(file, "sha256").digest()
-                    digests[index] = int.from_bytes(digest[:8], signed=True)
+                    of_bytes = hashlib.file_digest(file, "sha256").digest()[:8]
+                    digests[index] = of_pixels, int.from_bytes(of_bytes, signed=True)
+                else:
+                    pixels[index] = decode_image(file, *shape, deep)
         except (OSError, ValueError) as error:
             errors[index] = getattr(error, "strerror", None) or str(error) or "it is damaged"
-    return Decoded(pixels, digests, errors)
+    return Decoded(np.stack(pixels) if paths else np.empty((0, *shape), np.uint8), digests, errors)
 
 
 def _worker_count(wanted: int | None, files: int) -> int:
@@ -64,6 +66,7 @@ def decode_files(
     shape: Shape,
     workers: int | None,
     identify: bool = False,
+    deep: bool = False,
 ) -> Iterator[Decoded]:
     """Yield the files of each chunk of indices. Workers keep a few pieces ahead."""
     files: Any = paths
@@ -72,7 +75,7 @@ def decode_files(
             files,
             batch_sampler=(piece.tolist() for chunk in chunks for piece in chunk.split(PIECE)),
             # Arrays come back through a pipe. Tensors would need /dev/shm, often tiny in Docker.
-            collate_fn=partial(_decode_piece, shape=shape, identify=identify),
+            collate_fn=partial(_decode_piece, shape=shape, identify=identify, deep=deep),
             num_workers=_worker_count(workers, sum(map(len, chunks))),
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )
@@ -87,16 +90,22 @@ class FileImages(ImageSet):
     """Images that are decoded from their files whenever they are read."""
 
     def __init__(
-        self, paths: Sequence[str], labels: Tensor, shape: Shape, workers: int | None = None
+        self,
+        paths: Sequence[str],
+        labels: Tensor,
+        shape: Shape,
+        workers: int | None = None,
+        deep: bool = False,
     ) -> None:
         self.paths, self.labels, self.shape, self.workers = paths, labels, shape, workers
+        self.deep = deep
 
     def subset(self, indices: Tensor) -> "FileImages":
         paths = [self.paths[index] for index in indices.tolist()]
-        return FileImages(paths, self.labels[indices], self.shape, self.workers)
+        return FileImages(paths, self.labels[indices], self.shape, self.workers, self.deep)
 
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
-        decoded = decode_files(self.paths, chunks, self.shape, self.workers)
+        decoded = decode_files(self.paths, chunks, self.shape, self.workers, deep=self.deep)
         for chunk, (pixels, _, errors) in zip(chunks, decoded, strict=True):
             findings = Findings()
             for index, error in zip(chunk.tolist(), errors, strict=True):
@@ -104,4 +113,4 @@ class FileImages(ImageSet):
                     findings.unreadable(self.paths[index], error)
             if findings.problems:
                 raise InputError(f"Files changed during the run.\n{as_text(findings.problems)}")
-            yield send(torch.from_numpy(pixels), device)
+            yield send(torch.from_numpy(pixels), device).to(self.dtype)

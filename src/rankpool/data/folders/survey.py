@@ -15,7 +15,7 @@ from rankpool.data.decode import upright_size
 from rankpool.data.folders.reading import PIECE, decode_files
 
 # Raise this when decoding changes, so that old cache entries are not used.
-DECODING = 1
+DECODING = 2
 # The default size: small enough to train on a CPU, large enough for four halvings.
 LONGEST_SIDE, SHORTEST_SIDE = 64, 16
 SIZE_SAMPLE = 128
@@ -34,24 +34,34 @@ def default_size(paths: Sequence[str]) -> tuple[int, int]:
 
 
 def survey(
-    root: Path, paths: Sequence[str], size: tuple[int, int], keep: bool, workers: int | None
+    root: Path,
+    paths: Sequence[str],
+    size: tuple[int, int],
+    room: float,
+    workers: int | None,
+    deep: bool,
 ) -> Arrays:
     """Decode every file once.
 
     Returns:
-        `digests` (N,); `unreadable` and `reasons`, for the files that failed; `channels`, which
-        is 1 if no image has any colour; and, with `keep`, `pixels` (N, H, W, channels).
+        `digests` (N, 2); `unreadable` and `reasons`, for the files that failed; `channels`, which
+        is 1 if no image has any colour; `deep`, if any kept more than 8 bits; and, if they fit in
+        `room` bytes, `pixels` (N, H, W, channels).
     """
-    key = f"folder {DECODING} {root} {size} {keep}"
-    return cached(key, map(Path, paths), lambda: _survey(paths, size, keep, workers))
+    value_bytes = room / (len(paths) * size[0] * size[1] * 3)
+    kept = [kind for kind in ("uint8", "float32") if np.dtype(kind).itemsize <= value_bytes]
+    key = f"folder {DECODING} {root} {size} {kept} {deep}"
+    return cached(key, map(Path, paths), lambda: _survey(paths, size, kept, workers, deep))
 
 
-def _survey(paths: Sequence[str], size: tuple[int, int], keep: bool, workers: int | None) -> Arrays:
-    pixels = np.empty((len(paths) if keep else 0, *size, 3), np.uint8)
-    digests, errors, colour = np.empty(len(paths), np.int64), [], False
+def _survey(
+    paths: Sequence[str], size: tuple[int, int], kept: list[str], workers: int | None, deep: bool
+) -> Arrays:
+    pixels = np.zeros((len(paths) if kept else 0, *size, 3), np.uint8)
+    digests, errors, colour = np.empty((len(paths), 2), np.int64), [], False
     chunks, console = torch.arange(len(paths)).split(PIECE), Console(stderr=True)
     decoded = rich.progress.track(
-        decode_files(paths, chunks, (*size, 3), workers, identify=True),
+        decode_files(paths, chunks, (*size, 3), workers, identify=True, deep=deep),
         f"Reading {len(paths):,} images",
         total=len(chunks),
         console=console,
@@ -63,12 +73,18 @@ def _survey(paths: Sequence[str], size: tuple[int, int], keep: bool, workers: in
         digests[place] = part.digests
         errors += part.errors
         colour = colour or bool((part.pixels != part.pixels[..., :1]).any())
-        if keep:
+        if part.pixels.itemsize > pixels.itemsize:
+            kind = part.pixels.dtype
+            pixels = (pixels if kind.name in kept else pixels[:0]).astype(kind)
+        if len(pixels):
             pixels[place] = part.pixels
     arrays = {
         "digests": digests,
         "unreadable": np.flatnonzero(list(map(bool, errors))),
         "reasons": np.array([error for error in errors if error], dtype=str),
         "channels": np.array(3 if colour else 1),
+        "deep": np.array(pixels.dtype != np.uint8),
     }
-    return arrays | ({"pixels": pixels if colour else pixels[..., :1].copy()} if keep else {})
+    return arrays | (
+        {"pixels": pixels if colour else pixels[..., :1].copy()} if len(pixels) else {}
+    )
