@@ -5,6 +5,7 @@ import torch
 
 from rankpool.data import ClassificationData, Digits, Omniglot, Splits, TensorImages
 from rankpool.errors import InputError
+from tests.helpers import QUICK, fit, refusal
 
 LEAK = "would now validate or test it"
 
@@ -77,3 +78,14 @@ def test_a_data_set_may_repeat_its_own_images_and_no_others():
     for learnt in (1, 3):
         with pytest.raises(InputError, match=LEAK):
             scoring(Shades([2, 5]), Shades([learnt, 5])).test_dataloader()
+
+
+class Reversed(Digits):
+    def load(self):
+        splits = super().load()
+        return Splits(splits.test, splits.val, splits.train, splits.classes)
+
+
+def test_another_data_class_cannot_test_on_the_training_images(tmp_path, capsys):
+    fit(tmp_path, *QUICK)
+    assert LEAK in refusal(capsys, "test", f"--run={tmp_path}", f"--data={__name__}.Reversed")

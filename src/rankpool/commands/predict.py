@@ -62,7 +62,10 @@ def export(args: list[str]) -> None:
     print_rows(
         [
             ("file", flags.out),
-            ("input", "images (batch, {}, {}, {}), float32 from 0 to 1".format(*run.spec.shape)),
+            (
+                "input",
+                "images (batch, {}, {}, {}), float32, with full white as 1".format(*run.spec.shape),
+            ),
             ("output", "embeddings (batch, features) of the encoder" if run.few_shot else output),
             ("checked", f"within {difference:.1e} of the run's network"),
         ]

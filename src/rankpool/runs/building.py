@@ -51,3 +51,13 @@ def restore_task(config: Config, checkpoint: dict[str, Any], keep: Collection[st
     task = create_task(config, **changes)
     task.restore(checkpoint)
     return task
+
+
+def restore_data(data: Any, checkpoint: dict[str, Any]) -> None:
+    """Tell our data which images the checkpoint has learnt from, whichever class served them."""
+    state = checkpoint.get(type(data).__qualname__)  # as Lightning stores it
+    if state is None and isinstance(data, ImageData):
+        entries = (entry for entry in checkpoint.values() if isinstance(entry, dict))
+        state = next((entry for entry in entries if "digests" in entry), {})
+    if state is not None:
+        data.load_state_dict(state)

@@ -15,7 +15,7 @@ from rankpool.data import ImageData
 from rankpool.errors import InputError
 from rankpool.files import write_json, write_table
 from rankpool.run_folder import RunFolder, timestamp
-from rankpool.runs.building import create_data, restore_task
+from rankpool.runs.building import create_data, restore_data, restore_task
 from rankpool.runs.tracking import log_result, tracked
 from rankpool.runs.trainer import create_trainer
 from rankpool.runs.trust import saved_config
@@ -65,7 +65,7 @@ class Evaluation:
         saved, data = read_checkpoint(source), create_data(config)
         chosen = [key.split(".")[1] for key in settings if key.startswith("model.")]
         task = restore_task(config, saved, keep=chosen)
-        data.load_state_dict(saved.get(type(data).__qualname__, {}))  # as Lightning stores it
+        restore_data(data, saved)
         if isinstance(data, ImageData) and task.spec:
             data.adopt(task.spec)
         task.build_for(data)

@@ -19,7 +19,7 @@ from rankpool.errors import InputError, blaming_settings
 from rankpool.files import write_bytes, write_json, write_text
 from rankpool.identity import Identity
 from rankpool.run_folder import RESULT_FORMAT, RunFolder
-from rankpool.runs.building import create_data, create_task, restore_task
+from rankpool.runs.building import create_data, create_task, restore_data, restore_task
 from rankpool.runs.evaluate import score, without_tables, write_class_tables
 from rankpool.runs.identify import identify
 from rankpool.runs.pretraining import adopt_pretraining
@@ -52,15 +52,17 @@ class Training:
         self.finetune, self.trajectories = _schedule(config), WeightTrajectories()
         self.recorder = RunRecorder(self.folder, self.finetune, self.trajectories)
         self._create_trainer()
+        checkpoint = read_checkpoint(self.start_from) if self.start_from else None
+        if checkpoint and isinstance(self.data, ImageData):  # it decides how files are read
+            restore_data(self.data, checkpoint)
         self.task.build_for(self.data, self.data.train_dataloader)
         self._check_steps()
         self.identity = identify(config, self.task, self.data)
         if resumed:
             require_same_run(resumed, self.identity, accept_code)
-        if not self.start_from:
+        if checkpoint is None:
             self.finetune.set_start(self.task)
             return
-        checkpoint = read_checkpoint(self.start_from)
         self.task.restore(checkpoint)
         if resumed and saved_spec(checkpoint) != self.task.spec:
             raise InputError(
