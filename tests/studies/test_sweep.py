@@ -1,15 +1,18 @@
 import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
 from wandb import wandb_agent
+from wandb.sdk.launch.sweeps.utils import create_sweep_command_args
 
 from rankpool.cli import main
 from rankpool.config.files import find_config, shipped_names
+from rankpool.config.settings import flatten
 from rankpool.errors import InputError
 from rankpool.runs.fit import Training
-from rankpool.studies.sweep import Sweep, sweeps
+from rankpool.studies.sweep import Sweep, _plain, sweeps
 from tests.helpers import QUICK, read_result, read_rows, refusal, resolved
 from tests.studies.helpers import IN_PROCESS, write_yaml
 
@@ -96,6 +99,47 @@ def test_a_random_search_ends_when_it_has_tried_everything(tmp_path):
     assert {row["data.flip"] for row in read_rows(tmp_path / "out/runs.csv")} == {"True", "False"}
 
 
+def test_nested_parameters_are_swept_and_a_missing_goal_minimises(tmp_path, capsys):
+    parameters = {
+        "model": {"parameters": {"pool": {"value": "awp"}}},
+        "optimizer": {"parameters": {"init_args": {"parameters": {"lr": {"values": [1e-9, 0.1]}}}}},
+        "trainer.gradient_clip_val": {"value": "None"},
+    }
+    main(sweep_args(sweep_file(tmp_path, parameters=parameters, metric={"name": "best/val_loss"})))
+    rows = read_rows(tmp_path / "out/runs.csv")
+    assert [(row["arm"], row["optimizer.lr"]) for row in rows] == [("awp", "1e-09"), ("awp", "0.1")]
+    losses = [read_result(tmp_path / "out" / row["folder"])["val"]["loss"] for row in rows]
+    assert f"Best best/val_loss: {min(losses):.4f}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", ["args", "args_no_equals"])
+def test_fit_reads_values_as_the_agent_spells_them(form):
+    trial = {
+        "optimizer": {"lr": 1e-05},
+        "data.flip": True,
+        "model": {"pool": "avg", "network_options": {"widths": [4, 8]}},
+        "trainer.gradient_clip_val": None,
+    }
+    flags = create_sweep_command_args({"args": {k: {"value": v} for k, v in trial.items()}})[form]
+    settings, expected = resolved("--config=digits", *flags).flat, flatten(trial)
+    assert {key: settings[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("method", ["random", "bayes"])
+def test_rounded_draws_keep_their_range_and_their_steps(tmp_path, method):
+    parameters = {
+        "narrow": {"min": 0.99991, "max": 0.99999},
+        "odd": {"min": 1.00049, "max": 1.9},
+        "steps": {"distribution": "q_uniform", "min": 100.0, "max": 200.0, "q": 0.125},
+    }
+    sweep = Sweep.read(str(sweep_file(tmp_path, method=method, parameters=parameters)), {})
+    trials = [sweep._suggest([], 1)[0] for _ in range(10)]
+    assert all(0.99991 <= trial["narrow"] <= 0.99999 for trial in trials)
+    assert len({trial["narrow"] for trial in trials}) > 5
+    assert all(trial["steps"] % 0.125 == 0 for trial in trials)
+    assert _plain(np.float64(1.000495), parameters["odd"]) == 1.00049
+
+
 def test_a_wrong_value_is_refused_before_a_search_reaches_it(tmp_path, capsys):
     parameters = {"model.pool": {"values": ["max", "awq"]}}
     file = sweep_file(tmp_path, method="random", parameters=parameters)
@@ -110,6 +154,9 @@ def test_a_wrong_value_is_refused_before_a_search_reaches_it(tmp_path, capsys):
         ({"command": ["python", "train.py", "${args}"]}, "must run `rankpool fit`"),
         ({"command": ["rankpool", "fit"]}, "must run `rankpool fit`"),
         ({"method": "random"}, "has no end"),
+        ({"parameters": {"optimizer": {"parameters": None}}}, "give the optimizer.parameters"),
+        ({"parameters": RATE | {"optimizer": {"parameters": {"lr": {"value": 1}}}}}, "lr twice"),
+        ({"parameters": {"data": {"parameters": {"noise": {"min": 2, "max": 1}}}}}, "not less"),
         ({"method": "grid"}, "disallowed type with grid search"),
     ],
 )

@@ -46,11 +46,13 @@ class Sweep:
         cap = content.pop("run_cap", None)  # newer than the schema in `sweeps`
         if cap is not None and (not isinstance(cap, int) or cap < 1):
             raise InputError(f"run_cap in {path} must be a number of trials, not {cap!r}.")
+        content["parameters"] = _dotted(content.get("parameters"), path)
         try:
             config = sweeps.SweepConfig(content) | {"run_cap": cap}
         except (jsonschema.ValidationError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"{path} is not a W&B sweep file: {error}") from None
-        if (metric := config["metric"]["name"]) not in METRICS:
+        config["metric"].setdefault("goal", "minimize")  # W&B's default, whatever the metric
+        if (metric := config["metric"].get("name")) not in METRICS:
             raise InputError(
                 f"{path} optimises {metric}. Settings are chosen on validation data, so choose "
                 f"from: {', '.join(METRICS)}."
@@ -151,7 +153,12 @@ class Sweep:
                 runs = sweeps.next_runs(self.config, history, n=count)
             except ValueError as error:
                 raise InputError(f"The sweep {self.base.name} cannot run: {error}") from None
-        return [{k: _plain(v["value"]) for k, v in run.config.items()} for run in runs if run]
+        specs = self.config["parameters"]
+        return [
+            {key: _plain(drawn["value"], specs[key]) for key, drawn in run.config.items()}
+            for run in runs
+            if run
+        ]
 
     def _as_sweep_run(self, run: Run) -> Any:
         config = _as_config(self.trial_of(run))
@@ -187,10 +194,42 @@ def _as_config(trial: Settings) -> dict[str, Any]:
     return {key: {"value": value} for key, value in trial.items()}
 
 
-def _plain(value: Any) -> Any:
-    """Drawn values come as NumPy's numbers. Four digits are enough, and fit in a table."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, np.floating):
-        return float(f"{value:.4g}")
-    return value.item() if isinstance(value, np.generic) else value
+def _dotted(parameters: Any, path: Path, prefix: str = "") -> dict[str, Any]:
+    """Nested parameters under the names of their flags, since `sweeps` would drop them."""
+    if not (parameters and isinstance(parameters, dict)):
+        raise InputError(f"{path} must give the {prefix}parameters, as lines of `name: values`.")
+    flat: dict[str, Any] = {}
+    for name, spec in parameters.items():
+        if isinstance(spec, dict) and spec.keys() == {"parameters"}:
+            inner = prefix if name == "init_args" else f"{prefix}{name}."
+            found = _dotted(spec["parameters"], path, inner)
+        else:
+            found = {f"{prefix}{name}": _as_the_agent_passes(spec)}
+        if twice := flat.keys() & found.keys():
+            raise InputError(f"{path} gives the parameter {min(twice)} twice.")
+        flat |= found
+    return flat
+
+
+def _as_the_agent_passes(spec: Any) -> Any:
+    """W&B's agent makes a flag of each value, so text such as None or "[4, 8]" is read as one."""
+
+    def read(value: Any) -> Any:
+        return read_flags([f"--value={value}"])[0]["value"] if isinstance(value, str) else value
+
+    if isinstance(spec, dict) and isinstance(spec.get("values"), list):
+        return spec | {"values": list(map(read, spec["values"]))}
+    if isinstance(spec, dict) and "value" in spec:
+        return spec | {"value": read(spec["value"])}
+    return spec
+
+
+def _plain(value: Any, spec: dict[str, Any]) -> Any:
+    """Drawn values come as NumPy's numbers. Four digits of a range are enough, and fit a table."""
+    if not isinstance(value, np.floating):
+        return value.item() if isinstance(value, np.generic) else value
+    if "q" in spec or "min" not in spec:  # drops only the noise of arithmetic
+        return float(f"{value:.12g}")
+    low, high = spec["min"], spec["max"]
+    shared_digits = max(0, int(np.log10(max(abs(low), abs(high)) / (high - low))))
+    return float(np.clip(float(f"{value:.{4 + shared_digits}g}"), low, high))
