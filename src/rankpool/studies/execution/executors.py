@@ -1,25 +1,21 @@
-"""Places to call a function: this process, worker processes, or a cluster."""
+"""Places to call a function: this process, or worker processes."""
 
 import multiprocessing
 import os
 import re
 import signal
 import sys
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import loky
 
-from rankpool.errors import InputError
-
-# The options that submitit takes for any cluster. The rest are Slurm's own.
-_PORTABLE = ("name", "timeout_min", "mem_gb", "cpus_per_task", "gpus_per_node")
 _REGISTRIES = {"rankpool.pooling.registry": "_methods", "rankpool.networks.registry": "_builders"}
 
 
@@ -47,12 +43,13 @@ class Executor:
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
-        future.set_result(function(*args))
+        future.set_result(self.call(function, *args))
         return future
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Do a short job on this machine, and wait for it."""
-        return function(*args)
+        with _standing_alone():
+            return function(*args)
 
     def close(self) -> None:
         """End whatever is still going."""
@@ -70,13 +67,35 @@ def _is_ours(value: Any) -> bool:
     return _home(value).startswith("rankpool")  # or a plugin's, which its run loads
 
 
-def _in_session(session: Any, function: Callable[..., Any], *args: Any) -> Any:
+def in_session(session: Any, function: Callable[..., Any], *args: Any) -> Any:
     named, registered = session
     vars(sys.modules["__main__"]).update(named)
     for module, entries in registered.items():
         getattr(import_module(module), _REGISTRIES[module]).update(entries)
-    os.environ.pop("WANDB_RUN_ID", None)  # it would merge all the runs into one
-    return function(*args)
+    with _standing_alone():
+        return function(*args)
+
+
+@contextmanager
+def hidden_variables(names: Iterable[str]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in list(names) if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+@contextmanager
+def _standing_alone() -> Iterator[None]:
+    """Each run of a study is a whole run, wherever the study was started.
+
+    Seeing Slurm's variables, Lightning would take it for one rank of several, and requeue the job
+    in a way of its own. W&B's would merge all the runs into one.
+    """
+    names = ("SLURM_NTASKS", "SLURM_PROCID", "WANDB_RUN_ID")
+    with hidden_variables(names), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The `srun` command is available")
+        yield
 
 
 class Workers(Executor):
@@ -106,9 +125,7 @@ class Workers(Executor):
         idle = [index for index in range(self.size) if index not in busy]
         index = min(idle, key=lambda index: list(busy.values()).count(self.gpus[index]))
         try:
-            self.latest[index] = self.pools[index].submit(
-                _in_session, self.session, function, *args
-            )
+            self.latest[index] = self.pools[index].submit(in_session, self.session, function, *args)
         except loky.BrokenProcessPool:
             self.pools[index] = self._start(self.gpus[index])
             return self.submit(function, *args)
@@ -131,44 +148,5 @@ def _serve(parent: int) -> None:
     threading.Thread(target=end_with_parent, daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # on Ctrl-C, the parent ends its workers
     multiprocessing.set_start_method(None, force=True)  # a DataLoader cannot use loky's
-    import_module("rankpool.runs.fit")
-
-
-class Cluster(Executor):
-    """A Slurm job for each call, through submitit. Its "local" cluster starts processes instead."""
-
-    def __init__(self, name: str, logs: Path, size: int, options: Mapping[str, Any]) -> None:
-        self.name, self.logs, self.size = name, logs, size
-        self.description = f"as up to {size} {name} job(s) at a time"
-        self.options = {k if k in _PORTABLE else f"slurm_{k}": v for k, v in options.items()}
-        self.jobs: list[Any] = []
-        with tempfile.TemporaryDirectory() as scratch:  # a refusal must leave no folder behind
-            self._connect(Path(scratch))
-
-    def _connect(self, logs: Path) -> Any:
-        try:
-            import submitit
-        except ImportError:
-            raise InputError('--cluster needs submitit: pip install "rankpool[slurm]"') from None
-        try:
-            executor = submitit.AutoExecutor(logs, cluster=self.name)
-            executor.update_parameters(**self.options)
-        except (AssertionError, NameError, RuntimeError, ValueError) as error:
-            raise InputError(f"Cannot use the {self.name} cluster: {error}") from None
-        return executor
-
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
-        from submitit.core.utils import FailedJobError
-
-        try:
-            self.jobs.append(
-                self._connect(self.logs).submit(_in_session, self.session, function, *args)
-            )
-        except FailedJobError as error:
-            raise InputError(f"The cluster refused a job: {error}") from None
-        return self.jobs[-1]
-
-    def close(self) -> None:
-        for job in self.jobs:
-            if not job.done():
-                job.cancel(check=False)
+    with hidden_variables(["SLURM_PROCID"]):  # Lightning reads its rank on import
+        import_module("rankpool.runs.fit")

@@ -8,15 +8,16 @@ from typing import Any
 
 from rankpool.checks import check_at_least, check_choice
 from rankpool.errors import InputError
+from rankpool.studies.execution.cluster import Cluster
 from rankpool.studies.execution.conductor import Conductor, missing_runs
-from rankpool.studies.execution.executors import Cluster, Executor, Workers
+from rankpool.studies.execution.executors import Executor, Workers
 from rankpool.studies.execution.machine import Machine
 from rankpool.studies.folder import Study, claimed, runs_of
 from rankpool.studies.plan import Plan
 from rankpool.studies.results import StudyResults
 
 MOST_CLUSTER_JOBS = 100
-CLUSTER_DEFAULTS = {"name": "rankpool", "timeout_min": 240, "mem_gb": 16}
+CLUSTER_DEFAULTS = {"name": "rankpool", "timeout_min": 240, "mem_gb": 16, "max_num_timeout": 10}
 
 
 def study_path(out: str | Path | None, name: str) -> Path:
@@ -68,8 +69,9 @@ def launched(
         if cluster:
             size = workers or (MOST_CLUSTER_JOBS if cluster == "slurm" else machine.cores)
             resources = {"cpus_per_task": threads + 1, "gpus_per_node": int(cluster == "slurm")}
-            own = {key.removeprefix("slurm_"): value for key, value in (slurm or {}).items()}
-            executor = Cluster(cluster, path / "jobs", size, CLUSTER_DEFAULTS | resources | own)
+            executor = Cluster(
+                cluster, path / "jobs", size, CLUSTER_DEFAULTS | resources, slurm or {}
+            )
         elif workers != 0:
             executor = Workers(machine.places(threads, workers)[: max(1, missing)], threads)
         try:
