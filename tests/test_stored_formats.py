@@ -11,7 +11,7 @@ from rankpool.cli import main
 from tests.helpers import read_result, read_rows
 
 
-@pytest.fixture(params=["format1"])
+@pytest.fixture(params=["format1", "format2"])
 def study(request, tmp_path):
     return shutil.copytree(Path(__file__).parent / "stored" / request.param, tmp_path / "study")
 
