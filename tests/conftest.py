@@ -44,3 +44,19 @@ def scratch_registry(monkeypatch):
     yield
     for name in [name for name in sys.modules if "plugin_under_test" in name]:
         del sys.modules[name]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_run_pictures():
+    """A picture is a third of a small run's time. Runs in processes of their own still draw it."""
+    from rankpool import callbacks
+
+    class WeightTrajectories(callbacks.WeightTrajectories):
+        state_key = "WeightTrajectories"
+
+        def plot(self, path):
+            pass
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rankpool.runs.fit.WeightTrajectories", WeightTrajectories)
+        yield

@@ -84,10 +84,10 @@ class PlainDigits(LightningDataModule):
         self.parts = random_split(both, [1297, 200, 300], fixed.manual_seed(0))
 
     def train_dataloader(self):
-        return DataLoader(self.parts[0], self.batch_size, shuffle=True)
+        return DataLoader(self.parts[0], batch_size=self.batch_size, shuffle=True)
 
     def val_dataloader(self):
-        return DataLoader(self.parts[1], self.batch_size)
+        return DataLoader(self.parts[1], batch_size=self.batch_size)
 
     def test_dataloader(self):
-        return DataLoader(self.parts[2], self.batch_size)
+        return DataLoader(self.parts[2], batch_size=self.batch_size)

@@ -15,6 +15,7 @@ from rankpool.errors import InputError
         (["--plugins", "a", "b", "--x", "-1"], {"plugins": ["a", "b"], "x": "-1"}),
         (["-c", "a", "--config=b"], {"config": ["a", "b"]}),
         (["--x=[1e-3, {a: null}]", "--y=None"], {"x": [0.001, {"a": None}], "y": None}),
+        (["--x={'a': None, 'b': [True, 'None']}"], {"x": {"a": None, "b": [True, "None"]}}),
         (["--x+=A", "--x+=B", "--x.n=1"], {"x+": ["A", {"class_path": "B", "n": "1"}]}),
     ],
 )

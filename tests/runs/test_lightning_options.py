@@ -13,7 +13,6 @@ from torch.optim import lr_scheduler, swa_utils
 
 import rankpool
 from rankpool import parameter_groups
-from rankpool.callbacks import WeightTrajectories
 from rankpool.classes import arguments_for, build
 from rankpool.data import Digits
 from rankpool.errors import InputError
@@ -94,7 +93,6 @@ class Stock(L.LightningModule):
 @pytest.fixture(autouse=True)
 def quickly(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(WeightTrajectories, "plot", lambda *_: None)
     yield
     torch.use_deterministic_algorithms(False)
     torch.backends.cudnn.benchmark = False

@@ -189,7 +189,7 @@ def test_a_result_stays_until_a_longer_run_has_its_own(unbroken, tmp_path, monke
 
 
 def test_the_scores_are_written_before_any_chart(tmp_path, monkeypatch):
-    monkeypatch.setattr("rankpool.callbacks.WeightTrajectories.plot", Mock(side_effect=Crash))
+    monkeypatch.setattr("rankpool.runs.fit.WeightTrajectories.plot", Mock(side_effect=Crash))
     with pytest.raises(Crash):
         fit(tmp_path, *QUICK)
     assert read_result(tmp_path)["test"]["count"] == 359

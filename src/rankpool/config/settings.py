@@ -1,7 +1,9 @@
 """Settings as plain data: a resolved config, and flags. Nothing here imports torch."""
 
+import ast
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -92,11 +94,16 @@ def read_flags(words: Sequence[str]) -> tuple[Settings, list[str]]:
             raise InputError(f"{flag} needs a value, as in {flag}=VALUE.")
         else:
             text = text if has_value else rest.pop(0)
-            value = parse_yaml(text, flag) if text.startswith(("[", "{")) else text
-            _set(
-                settings, key, None if text in ("null", "None") else value
-            )  # W&B's agent says None
+            _set(settings, key, _value(text, flag))
     return settings, others
+
+
+def _value(text: str, flag: str) -> Any:
+    if not text.startswith(("[", "{")) and text not in ("null", "None"):
+        return text
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)  # W&B's agent writes values as Python does
+    return parse_yaml(text, flag)
 
 
 def _set(settings: Settings, key: str, value: Any) -> None:

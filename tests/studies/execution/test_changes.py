@@ -31,7 +31,6 @@ class Idea(nn.MaxPool2d):
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
     """Write the plugin, and forget its last version as a new process would."""
-    monkeypatch.setattr("rankpool.callbacks.WeightTrajectories.plot", lambda *_: None)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
     def write(factor=1, gain=1, comment=""):

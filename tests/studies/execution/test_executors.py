@@ -69,6 +69,7 @@ def test_a_worker_keeps_its_gpu_and_process_until_it_dies_and_is_replaced():
         pid = workers.call(os.getpid)
         with pytest.raises(FileNotFoundError):
             workers.call(os.stat, "/no/such/file")
+        workers.call(exec, "import os, time; os.kept = b'x' * 400_000_000; time.sleep(1.1)")
         assert workers.call(os.getpid) == pid != os.getpid()
         with pytest.raises(RuntimeError, match="SIGKILL"):
             workers.call(os.kill, pid, signal.SIGKILL)

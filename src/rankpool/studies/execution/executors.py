@@ -116,6 +116,7 @@ class Workers(Executor):
         env = {"OMP_NUM_THREADS": str(self.threads)} | (
             {"CUDA_VISIBLE_DEVICES": gpu} if gpu else {}
         )
+        env["LOKY_MAX_MEMORY_LEAK_SIZE"] = "1e18"  # or it restarts a worker for holding a data set
         pool = loky.ProcessPoolExecutor(1, initializer=_serve, initargs=(os.getpid(),), env=env)
         pool.submit(int)  # starts it, so that all import at the same time
         return pool
