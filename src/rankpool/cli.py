@@ -13,12 +13,15 @@ COMMANDS = {
     "fit": ("fit", "train and test an experiment; with no flags, the digits one"),
     "validate": ("fit", "score a run on its validation split"),
     "test": ("fit", "score a run on its test split"),
+    "episodes": ("episodes", "score a few-shot run or study at several ways and shots"),
+    "inspect": ("inspect", "draw what a run's pooling has learned"),
     "predict": ("predict", "label image files with a run"),
     "export": ("predict", "write a run's network as ONNX or as a torch.export program"),
     "study": ("study", "compare poolings over several seeds, and give a verdict"),
     "sweep": ("study", "run a W&B sweep file on this machine, with no account"),
     "report": ("study", "write a study's tables, figures and page"),
     "pools": ("pools", "list the pooling methods"),
+    "check": ("check", "test the kernels and replay on this machine, and time the layer"),
 }
 
 

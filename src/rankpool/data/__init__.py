@@ -1,6 +1,6 @@
 """Data sets and the DataModules that serve them as whole batches."""
 
-from rankpool.data.base import ImageData, Splits
+from rankpool.data.base import ImageData
 from rankpool.data.classification import Batch, ClassificationData
 from rankpool.data.episodes import Episodes
 from rankpool.data.few_shot import FewShotData
@@ -12,4 +12,5 @@ from rankpool.data.sources.digits import Digits
 from rankpool.data.sources.fashion_mnist import FashionMNIST
 from rankpool.data.sources.omniglot import Omniglot
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import Splits
 from rankpool.data.tasksets import TasksetData

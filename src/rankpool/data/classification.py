@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from rankpool.checks import check_fraction
-from rankpool.data.base import ImageData, Loader, Split, Splits
+from rankpool.data.base import ImageData, Loader
 from rankpool.data.images import ImageSet, send, stratified_split
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import Split, Splits
 from rankpool.errors import InputError
 from rankpool.seeding import derive_generator
 

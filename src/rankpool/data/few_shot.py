@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from rankpool.checks import check_at_least
-from rankpool.data.base import ImageData, Loader, Split
+from rankpool.data.base import ImageData, Loader
 from rankpool.data.episodes import Draw, Episodes, EpisodeSampler, EpisodeShape
 from rankpool.data.images import ImageSet, send
 from rankpool.data.learn2learn import TasksetSampler
+from rankpool.data.splits import Split
 from rankpool.seeding import derive_seed
 
 # Bounds on one evaluation batch: its pixel values, its embeddings, and its attention weights.

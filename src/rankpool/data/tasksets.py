@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankpool.data.base import Loader, Split
+from rankpool.data.base import Loader
 from rankpool.data.episodes import Episodes
 from rankpool.data.few_shot import EpisodeData
 from rankpool.data.images import pixel_digest, send
 from rankpool.data.learn2learn import python_random
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import Split
 from rankpool.errors import InputError
 from rankpool.seeding import derive_seed, torch_random
 

@@ -199,6 +199,7 @@ class Task(LightningModule):
                     f"The model {type(self).__name__} needs a kind of {self.data_class.__name__}, "
                     f"and {type(data).__name__} is not one"
                 )
+            data.suit(self.hparams.get("network"), self.hparams.get("network_options") or {})
             data.setup()
             self.build(data.spec)
         elif loader and not self.is_built:

@@ -12,13 +12,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from rich.cells import cell_len, set_cell_size
 
 from rankpool.checks import check_at_least, check_fraction
-from rankpool.data.base import SPLITS, ImageData, Splits
+from rankpool.data.base import ImageData
 from rankpool.data.decode import with_channels
 from rankpool.data.folders.listing import Findings, as_text, find_examples, printable
 from rankpool.data.folders.reading import FileImages
 from rankpool.data.folders.survey import default_size, survey
 from rankpool.data.images import ImageSet, TensorImages
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import SPLITS, Splits
 from rankpool.errors import InputError
 
 UNUSED = ""

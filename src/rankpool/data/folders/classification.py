@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from rankpool.data.base import SPLITS
 from rankpool.data.classification import ClassificationData
 from rankpool.data.folders.base import UNUSED, Files, FolderData
 from rankpool.data.images import stratified_choice
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import SPLITS
 from rankpool.errors import InputError
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 
 from rankpool.checks import check_fraction
-from rankpool.data.base import SPLITS, ImageData
+from rankpool.data.base import ImageData
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.folders.base import UNUSED, Files, FolderData
 from rankpool.data.spec import DataSpec
+from rankpool.data.splits import SPLITS
 from rankpool.errors import InputError
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from torchvision import datasets
 
-from rankpool.data.base import Splits
 from rankpool.data.cache import Arrays, cached
 from rankpool.data.classification import ClassificationData
 from rankpool.data.download import download, extract, reading
 from rankpool.data.images import TensorImages
+from rankpool.data.splits import Splits
 
 SIDE = 32
 CLASSES = (

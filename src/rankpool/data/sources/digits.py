@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rankpool.data.base import Splits
 from rankpool.data.classification import ClassificationData
 from rankpool.data.images import TensorImages, stratified_split
+from rankpool.data.splits import Splits
 
 TEST_FRACTION = 0.2
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 from torchvision import datasets
 
-from rankpool.data.base import Splits
 from rankpool.data.cache import Arrays, cached
 from rankpool.data.classification import ClassificationData
 from rankpool.data.download import download, reading
 from rankpool.data.images import TensorImages
+from rankpool.data.splits import Splits
 from rankpool.errors import InputError
 
 SIDE = 28

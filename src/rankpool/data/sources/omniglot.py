@@ -9,12 +9,12 @@ import torch
 from torchvision import datasets
 
 from rankpool.checks import check_at_least
-from rankpool.data.base import Splits
 from rankpool.data.cache import Arrays, cached
 from rankpool.data.decode import decode_image
 from rankpool.data.download import download, extract, reading
 from rankpool.data.few_shot import FewShotData
 from rankpool.data.images import TensorImages
+from rankpool.data.splits import Splits
 from rankpool.errors import InputError
 
 SIDE = 28
