@@ -61,8 +61,9 @@ class ImageData(SplitData):
         quarter_turns: bool = False,
         noise: float = 0.0,
         training_seed: int | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__()
+        super().__init__(**kwargs)
         check_at_least(1, batch_size=batch_size)
         check_at_least(0, split_seed=split_seed, crop_padding=crop_padding, noise=noise)
         self.root = Path(root).expanduser()
