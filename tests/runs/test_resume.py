@@ -2,6 +2,7 @@ import errno
 import os
 import shutil
 import signal
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -97,7 +98,8 @@ def test_few_shot_run_resumes_exactly(sampler, data_root, tmp_path, monkeypatch)
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
 def test_signal_loses_nothing(name, status, unbroken, tmp_path):
     command = ["-m", "rankpool", "fit", f"--run_dir={tmp_path}", *FLAGS]
-    done = run_python(*command, env=os.environ | {"STOP_AT": f"2 {name}"})
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    done = run_python(*command, env=os.environ | {"STOP_AT": f"2 {name}"}, preexec_fn=heed)
     assert done.returncode == status
     assert "Traceback" not in done.stderr
     assert name == "SIGKILL" or f"--resume {tmp_path} --plugins tests.probes\n" in done.stderr

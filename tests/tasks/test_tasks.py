@@ -86,7 +86,7 @@ def test_few_shot_options_learn(flags, data_root, tmp_path):
 
 def test_many_classes_are_scored_without_a_matrix(tmp_path):
     labels, names = torch.arange(50_000), [f"c{number}" for number in range(50_000)]
-    scores = class_scores(labels.clamp(min=1), labels, names)
+    scores = class_scores(labels.clamp(min=1), labels, names, tables=True)
     write_class_tables(scores, RunFolder(tmp_path))
     assert [scores["class_accuracy"][name] for name in names[:2]] == [0, 1]
     pairs = read_rows(tmp_path / "confusions.csv")

@@ -104,7 +104,8 @@ class PretrainThenFinetune(Callback):
                     "pool_lr needs the pooling's parameters in an optimizer group of their own. "
                     "Build the optimizer on rankpool.parameter_groups(model)."
                 )
-            self._rates.append((group, self.pool_lr if is_pool else self.lr))
+            own = self.lr and self.lr * group.get("lr_share", 1)  # a backbone stays slower
+            self._rates.append((group, self.pool_lr if is_pool else own))
         self._set_phase(trainer)  # an epoch that is resumed in its middle has no start
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

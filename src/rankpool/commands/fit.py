@@ -4,7 +4,7 @@ import argparse
 import re
 
 import rankpool
-from rankpool.commands.summary import print_rows, result_rows, score_text
+from rankpool.commands.summary import missed_rows, print_rows, result_rows, score_text
 from rankpool.config.settings import Settings, read_flags
 from rankpool.errors import InputError
 
@@ -58,7 +58,10 @@ def _evaluate(command: str, split: str, args: list[str]) -> None:
         if evaluation.scores is None:
             return
         title = "test" if split == "test" else "validation"
-        rows = [(f"{title} accuracy", score_text(evaluation.scores))]
+        rows = [
+            (f"{title} accuracy", score_text(evaluation.scores)),
+            *missed_rows(evaluation.scores),
+        ]
         try:
             if folder and split == "test":
                 rows.append(("files", str(evaluation.save_test(folder))))

@@ -18,7 +18,17 @@ def score_text(scores: dict[str, Any]) -> str:
     if "episodes" in scores:
         accuracy = f"{scores['accuracy']:.2%} ± {100 * scores['accuracy_ci95']:.2f} (95%)"
         return f"{accuracy}  loss {scores['loss']:.4f}  {scores['episodes']:,} episodes"
-    return f"{scores['accuracy']:.2%}  loss {scores['loss']:.4f}  {scores['count']:,} samples"
+    balanced = scores.get("balanced_accuracy")
+    accuracy = f"{scores['accuracy']:.2%}" + (
+        "" if balanced is None else f"  balanced {balanced:.2%}"
+    )
+    return f"{accuracy}  loss {scores['loss']:.4f}  {scores['count']:,} samples"
+
+
+def missed_rows(scores: dict[str, Any]) -> list[tuple[str, str]]:
+    names = [*map(repr, scores.get("never_predicted", []))]
+    more = f" and {len(names) - MOST_VALUES:,} more" * (len(names) > MOST_VALUES)
+    return [("never predicted", ", ".join(names[:MOST_VALUES]) + more)] if names else []
 
 
 def result_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
@@ -28,6 +38,7 @@ def result_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         "validation accuracy": result.get("val"),
     }
     rows = [(name, score_text(figures)) for name, figures in scores.items() if figures]
+    rows += missed_rows(result.get("test") or result.get("val") or {})
     rows.append(("chosen epoch", f"{result['best_epoch']} (of 0 to {result['epochs'] - 1})"))
     rows += [
         (f"{layer} weights", _values_text(weights))

@@ -50,7 +50,9 @@ class Training:
         self.start_from = last if resumed and last.exists() else config.ckpt_path
         self.task, self.data = create_task(config), create_data(config)
         self.finetune, self.trajectories = _schedule(config), WeightTrajectories()
-        self.recorder = RunRecorder(self.folder, self.finetune, self.trajectories)
+        self.recorder = RunRecorder(
+            self.folder, self.finetune, self.trajectories, self.task.hparams["select_by"]
+        )
         self._create_trainer()
         checkpoint = read_checkpoint(self.start_from) if self.start_from else None
         if checkpoint and isinstance(self.data, ImageData):  # it decides how files are read
@@ -88,7 +90,7 @@ class Training:
     def _check_steps(self) -> None:
         trainer, task = self.trainer, self.task
         self.finetune.check_schedule(trainer)
-        create_optimization(task, trainer, task.hparams["pool_lr"], *task.optimization)
+        create_optimization(task.parameter_groups(), trainer, *task.optimization)
         interval = self.config.trainer["val_check_interval"]
         within_epoch = isinstance(interval, int) and trainer.check_val_every_n_epoch
         if within_epoch and isinstance(self.data, ImageData):

@@ -14,7 +14,7 @@ from rankpool.pooling import parameter_groups
 from rankpool.pooling.awp import awp_layers
 from rankpool.run_folder import RunFolder
 from rankpool.runs.recorder import RunRecorder, saved_rows
-from rankpool.tasks import Classifier, MatchingNetwork, Task
+from rankpool.tasks import Classifier, MatchingNetwork, PrototypicalNetwork, Task
 from rankpool.tasks.checkpoints import read_checkpoint
 
 # No pretraining step depends on these.
@@ -35,7 +35,8 @@ def pretraining_identity(config: Config, model: Task) -> str | None:
         not settings["finetune.start_epoch"]
         or settings.get("model.pool") not in ("max", "awp")
         or set(pooling["params"]) - {layer.logits for layer in layers}
-        or type(model) not in (Classifier, MatchingNetwork)
+        or type(model) not in (Classifier, MatchingNetwork, PrototypicalNetwork)
+        or model.ema
         or settings["trainer.callbacks"]
         or settings["trainer.max_time"]
     ):
@@ -67,8 +68,9 @@ def _with_own_pooling(checkpoint: dict[str, Any], model: Task) -> dict[str, Any]
         name: value.detach() if value in logits else checkpoint["state_dict"][name]
         for name, value in model.state_dict(keep_vars=True).items()
     }
-    network, pooling = checkpoint["optimizer_states"][0]["param_groups"]
-    pooling["params"] = [len(network["params"]) + index for index in range(len(logits))]
+    *others, pooling = checkpoint["optimizer_states"][0]["param_groups"]
+    first = sum(len(group["params"]) for group in others)
+    pooling["params"] = list(range(first, first + len(logits)))
     trajectories = WeightTrajectories()
     for epoch in range(-1, checkpoint["epoch"] + 1):
         trajectories.record(model, epoch)

@@ -22,6 +22,7 @@ _EXPECTED = (
     r"You called `self\.log\(.*but have no logger",
     r"Using `DistributedSampler` with the dataloaders",  # there is none
     r".*isinstance\(treespec, LeafSpec\)",  # Lightning's use of torch
+    r"Found \d+ module\(s\) in eval mode",  # a frozen backbone's
     r"Training ended before epoch",  # a run refuses that
 )
 # glibc returns large blocks to the system when they are freed, so every step would fault in the

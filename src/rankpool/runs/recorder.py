@@ -17,6 +17,7 @@ from rankpool.files import write_frame
 from rankpool.run_folder import RunFolder
 from rankpool.runs.tracking import wandb_run
 from rankpool.runs.trainer import EpochProgress, SafeCheckpointIO
+from rankpool.tasks.scores import LOGGED
 
 Row = dict[str, float]
 
@@ -28,14 +29,19 @@ class RunRecorder(Checkpoint):
     it has no gap or repeat, wherever it was stopped.
 
     Attributes:
-        best: The scores of the fine-tuning's most accurate validation; the lower loss wins a tie.
+        best: The fine-tuning's best validation by `select_by`. The lower loss wins a tie.
         seconds: The time of each epoch's training steps.
         written: The checkpoints that this process has saved.
     """
 
     def __init__(
-        self, folder: RunFolder, finetune: PretrainThenFinetune, trajectories: WeightTrajectories
+        self,
+        folder: RunFolder,
+        finetune: PretrainThenFinetune,
+        trajectories: WeightTrajectories,
+        select_by: str,
     ) -> None:
+        self.metric = f"val/{LOGGED[select_by]}"
         self.folder, self.finetune, self.trajectories = folder, finetune, trajectories
         self.rows: list[Row] = []
         self.best: Row | None = None
@@ -131,10 +137,15 @@ class RunRecorder(Checkpoint):
         return {"epoch": trainer.current_epoch} | first | metrics
 
     def _keep_if_best(self, trainer: Trainer, row: Row) -> None:
-        is_best = self.best is None or _merit(row) >= _merit(self.best)
+        is_best = self.best is None or self._merit(row) >= self._merit(self.best)
         if is_best and not self.finetune.is_pretraining(trainer.current_epoch):
             self.best = row
             self._save(trainer, "best")
+
+    def _merit(self, row: Row) -> tuple[float, float]:
+        """Weights that were not validated rank below all that were."""
+        loss = row.get("val/loss", math.inf)
+        return -loss if self.metric == "val/loss" else row.get(self.metric, -1.0), -loss
 
     def _save(self, trainer: Trainer, name: str) -> None:
         background = isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO) or None
@@ -145,11 +156,6 @@ class RunRecorder(Checkpoint):
 def saved_rows(state: dict[str, Any]) -> list[Row]:
     rows = state["rows"]  # a list in format 1
     return rows if isinstance(rows, list) else list(map(json.loads, rows.splitlines()))
-
-
-def _merit(row: Row) -> tuple[float, float]:
-    """Weights that were not validated rank below all that were."""
-    return row.get("val/acc", -1.0), -row.get("val/loss", 0.0)
 
 
 def _require_finite(trainer: Trainer, loss: float) -> None:

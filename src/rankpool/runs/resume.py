@@ -19,6 +19,7 @@ from rankpool.runs.recorder import RunRecorder
 from rankpool.runs.trust import saved_config
 from rankpool.seeding import derive_seed
 from rankpool.tasks.checkpoints import read_checkpoint
+from rankpool.tasks.optimizers import follows_trainer
 
 
 def resumed_config(folder: RunFolder, configs: Any, settings: Settings) -> Config:
@@ -38,6 +39,8 @@ def resumed_config(folder: RunFolder, configs: Any, settings: Settings) -> Confi
     limit, done = after["trainer.max_epochs"], folder.epochs_done()
     if limit != before["trainer.max_epochs"] and 0 <= (limit or done) < done:
         conflicts.append(f"trainer.max_epochs is {limit}, but {done} epochs are done")
+    elif limit != before["trainer.max_epochs"] and follows_trainer(config.lr_scheduler):
+        conflicts.append(f"its rates were scheduled for {before['trainer.max_epochs']} epochs")
     if conflicts:
         raise InputError(f"Cannot resume {folder.path}: {'; '.join(conflicts)}.")
     return config

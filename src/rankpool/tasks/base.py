@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
 from lightning.pytorch import LightningModule, callbacks
 from torch import Tensor, nn
 
-from rankpool.checks import check_at_least
+from rankpool.checks import check_at_least, check_fraction, check_number
 from rankpool.classes import ClassConfig
 from rankpool.data import DataSpec, ImageData
 from rankpool.data.foreign import describe_loader
@@ -19,12 +19,14 @@ from rankpool.networks import Blueprint, PoolFactory, create_network, list_netwo
 from rankpool.networks.blueprint import ORIGINAL
 from rankpool.networks.external import swap_pools
 from rankpool.networks.registry import use_channels_last
+from rankpool.pooling import named_pools, parameter_groups
 from rankpool.pooling.awp import awp_layers
 from rankpool.seeding import derive_seed, torch_random
 from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec, with_phase
 from rankpool.tasks.optimizers import create_optimization
 from rankpool.tasks.replay import Replay
-from rankpool.tasks.scores import Columns, Samples, accuracy_and_loss
+from rankpool.tasks.schedules import MovingAverage
+from rankpool.tasks.scores import LOGGED, Columns, Samples, accuracy_and_loss, main_labels
 
 DEFAULT_POOL = "awp"
 # These copy the network in their own `setup`, which Lightning calls before ours.
@@ -47,10 +49,16 @@ class Task(LightningModule):
         global_pool_options: Keywords for the global pooling.
         pool_lr: Learning rate of the pooling's parameters, which get no weight decay. By
             default the optimizer's.
+        backbone_lr: Learning rate of the network before its classifier, the pooling apart. 0
+            freezes that part. `auto` is a tenth of the optimizer's rate if the network is
+            `pretrained`. By default the optimizer's.
         optimizer: A `class_path` with `init_args`, or a function of the parameter groups.
         lr_scheduler: The same, or a function of the optimizer.
         scheduler_interval: How often the scheduler steps.
-        cuda_graph: On a GPU, replay the network's passes as CUDA graphs where that is safe.
+        label_smoothing: The share of each training label that is spread over all classes.
+        ema: Validate, save and test a moving average of the weights, with this decay a step.
+        select_by: The validation score that chooses a run's checkpoint, and decides a study.
+        cuda_graph: On a GPU, replay the training step as a CUDA graph where that is safe.
         seed: Decides the first weights. By default `seed_everything`'s.
 
     Attributes:
@@ -60,6 +68,7 @@ class Task(LightningModule):
     data_class: type[ImageData] = ImageData
     parts: tuple[str, ...] = ("network",)  # the modules that `create_modules` makes
     network: nn.Module
+    class_weights: Tensor | None
     lr: float | None = None  # Lightning's LearningRateFinder leaves its choice here
 
     def __init__(
@@ -76,9 +85,17 @@ class Task(LightningModule):
         scheduler_interval: Literal["epoch", "step"] = "epoch",
         cuda_graph: bool = True,
         seed: int | None = None,
+        backbone_lr: float | Literal["auto"] | None = None,
+        label_smoothing: float = 0.0,
+        ema: float | None = None,
+        select_by: Literal["accuracy", "balanced_accuracy", "loss"] = "accuracy",
     ) -> None:
         super().__init__()
         check_at_least(0, pool_lr=pool_lr, seed=seed)
+        check_at_least(0, backbone_lr=None if backbone_lr == "auto" else backbone_lr)
+        self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
+        self.register_buffer("class_weights", None, persistent=False)
+        self.ema = None if ema is None else check_fraction("ema", ema)
         objects = {"network": network, "optimizer": optimizer, "lr_scheduler": lr_scheduler}
         self.save_hyperparameters(ignore=[k for k in objects if callable(objects[k])], logger=False)
         self.hparams["pool"] = pool = pool or (ORIGINAL if callable(network) else DEFAULT_POOL)
@@ -102,8 +119,16 @@ class Task(LightningModule):
         raise NotImplementedError
 
     def loss(self, log_probs: Tensor, labels: Tensor) -> Tensor:
-        """What training minimises, from (N, classes) and (N,). Scores stay cross-entropy."""
-        return F.nll_loss(log_probs, labels)
+        """What training minimises. Scores stay plain cross-entropy.
+
+        Args:
+            log_probs: (N, classes).
+            labels: (N,), or under mixup and CutMix each class's share, (N, classes).
+        """
+        weights, smoothing = self.class_weights, self.label_smoothing
+        if smoothing or labels.is_floating_point():
+            return F.cross_entropy(log_probs, labels, weights, label_smoothing=smoothing)
+        return F.nll_loss(log_probs, labels, weights)
 
     def penalty(self) -> Tensor | None:
         """The sum of what the `penalty` methods of the network's layers return."""
@@ -112,17 +137,53 @@ class Task(LightningModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.unpack(batch)
-        log_probs, labels = self.replay(self, *inputs).flatten(0, -2), labels.flatten()
+        log_probs, labels = self.replay(self, *inputs).flatten(0, -2), labels
+        labels = labels if labels.is_floating_point() else labels.flatten()
         loss = self.loss(log_probs, labels)
         if (penalty := self.penalty()) is not None:
             loss = loss + penalty
             self.log("train/penalty", penalty, on_step=False, on_epoch=True, batch_size=len(labels))
         losses = loss.detach().expand(len(labels))
-        self.trained.update(losses=losses, predicted=log_probs.argmax(1), labels=labels)
+        self.trained.update(
+            losses=losses, predicted=log_probs.argmax(1), labels=main_labels(labels)
+        )
         return loss
 
     def configure_optimizers(self) -> Any:
-        return create_optimization(self, self.trainer, self.hparams["pool_lr"], *self.optimization)
+        return create_optimization(self.parameter_groups(), self.trainer, *self.optimization)
+
+    def configure_callbacks(self) -> list[Any]:
+        if self.ema is None or self.trainer.state.fn != "fit":
+            return []
+        return [MovingAverage(self.ema, self.trainer.strategy.root_device)]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The network's, then the backbone's if it has a rate of its own, then the pooling's."""
+        network, pool = parameter_groups(self, self.hparams["pool_lr"])
+        rate, options = self.hparams["backbone_lr"], self.hparams["network_options"] or {}
+        if not rate or (rate == "auto" and not options.get("pretrained")):
+            return [network, pool]
+        backbone = [p for layer in self.backbone() for p in layer.parameters(recurse=False)]
+        known = set(backbone)
+        network["params"] = [p for p in network["params"] if p not in known]
+        return [
+            network,
+            {"name": "backbone", "params": [*dict.fromkeys(backbone)], "lr": rate},
+            pool,
+        ]
+
+    def backbone(self) -> list[nn.Module]:
+        """The network's layers, without its pooling and any classifier."""
+        pooling = {part for pool in named_pools(self.network).values() for part in pool.modules()}
+        return [layer for layer in self.network.modules() if layer not in pooling]
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen backbone's batch norm keeps its statistics."""
+        super().train(mode)
+        for layer in self.backbone() if self.is_built and self.hparams["backbone_lr"] == 0 else ():
+            if hasattr(layer, "running_mean"):
+                layer.eval()
+        return self
 
     def on_train_epoch_start(self) -> None:
         self.trained.reset()
@@ -165,7 +226,9 @@ class Task(LightningModule):
         return self(batch) if isinstance(batch, Tensor) else self(*self.unpack(batch)[0])
 
     def _log_scores(self, stage: str, scores: dict[str, Any]) -> None:
-        self.log_dict({f"{stage}/loss": scores["loss"], f"{stage}/acc": scores["accuracy"]})
+        self.log_dict(
+            {f"{stage}/{LOGGED[name]}": scores[name] for name in LOGGED if name in scores}
+        )
 
     # The network, which is built for the data or for a checkpoint.
 
@@ -204,6 +267,12 @@ class Task(LightningModule):
             self.build(data.spec)
         elif loader and not self.is_built:
             self.build(describe_loader(loader(), data, self.unpack))
+        if self.is_built and self.hparams["backbone_lr"] == 0:
+            for parameter in (p for layer in self.backbone() for p in layer.parameters(False)):
+                parameter.requires_grad_(False)
+            self.train(self.training)
+            if not any(parameter.requires_grad for parameter in self.parameters()):
+                raise InputError("model.backbone_lr is 0, which leaves this task nothing to train.")
 
     def setup(self, stage: str) -> None:
         trainer: Any = self.trainer

@@ -1,20 +1,42 @@
 """Image classification."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor, nn
 
+from rankpool.checks import check_number
 from rankpool.data import ClassificationData, DataSpec
+from rankpool.errors import InputError
 from rankpool.run_folder import SHIFTS
 from rankpool.tasks.base import Task
-from rankpool.tasks.scores import Columns, class_scores, share, shift
+from rankpool.tasks.scores import Columns, class_scores, main_labels, share, shift
 
 
 class Classifier(Task):
-    """Trains a network on batches of (images, labels)."""
+    """Trains a network on batches of (images, labels).
+
+    Args:
+        class_weights: A weight in the loss for each class, in their order. `balanced` makes all
+            classes count alike, however many training images they have.
+    """
 
     data_class = ClassificationData
+
+    def __init__(
+        self,
+        network: str | nn.Module = "convnet",
+        *args: Any,
+        class_weights: Literal["balanced"] | list[float] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(network, *args, **kwargs)
+        if class_weights not in (None, "balanced"):
+            self.class_weights = torch.tensor([check_number("A weight", w) for w in class_weights])
+            if not (self.class_weights > 0).all():
+                raise InputError(f"Class weights must be above 0, not {class_weights}.")
 
     def create_modules(self, spec: DataSpec, restoring: bool) -> None:
         self.network = self.create_network(spec, len(spec.classes), restoring)
@@ -26,7 +48,36 @@ class Classifier(Task):
 
     def unpack(self, batch: Any) -> tuple[tuple[Tensor, ...], Tensor]:
         images, labels, *_ = batch
-        return (images,), labels.flatten().long()
+        is_mixed = labels.is_floating_point() and labels.shape[1:].numel() > 1
+        return (images,), labels if is_mixed else labels.flatten().long()
+
+    def backbone(self) -> list[nn.Module]:
+        layers = super().backbone()
+        heads = [layer for layer in layers if isinstance(layer, nn.Linear | nn.Conv2d)]
+        heads = [h for h in heads if not self.spec or len(h.weight) == len(self.spec.classes)]
+        return [layer for layer in layers if layer not in heads[-1:]]
+
+    def build(self, spec: DataSpec, restoring: bool = False) -> None:
+        super().build(spec, restoring)
+        if self.class_weights is not None and len(self.class_weights) != len(spec.classes):
+            raise InputError(
+                f"model.class_weights has {len(self.class_weights)} weights for "
+                f"{len(spec.classes)} classes."
+            )
+
+    def build_for(self, data: Any, loader: Callable[[], Any] | None = None) -> None:
+        super().build_for(data, loader)
+        if self.hparams["class_weights"] != "balanced" or self.class_weights is not None:
+            return
+        if isinstance(data, ClassificationData):
+            labels = data.splits.train.labels
+        elif loader:
+            with isolate_rng():
+                labels = torch.cat([main_labels(self.unpack(batch)[1]) for batch in loader()])
+        else:
+            return
+        sizes = labels.bincount(minlength=len(self.spec.classes) if self.spec else 0)
+        self.class_weights = sizes.sum() / (sizes > 0).sum() / sizes.clamp(min=1)
 
     def measure(self, batch: Any) -> Columns:
         """A test also predicts for shifted images."""
@@ -48,6 +99,5 @@ class Classifier(Task):
         for name in (name for name in samples if name.startswith("shift")):
             scores[f"{name}_accuracy"] = share(samples[name] == labels)
             scores[f"{name}_consistency"] = share(samples[name] == predicted)
-        if self.trainer.testing:
-            scores |= class_scores(predicted, labels, self.spec.classes if self.spec else ())
-        return scores
+        names = self.spec.classes if self.spec else ()
+        return scores | class_scores(predicted, labels, names, tables=self.trainer.testing)

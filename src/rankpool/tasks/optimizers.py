@@ -1,47 +1,57 @@
-"""The optimizer and its schedule, with a group of its own for the pooling."""
+"""The optimizer and its schedule, with groups of their own for the pooling and a backbone."""
 
 import pkgutil
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
-from torch import nn
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rankpool.classes import build, is_class_config
 from rankpool.errors import InputError
-from rankpool.pooling import parameter_groups
 from rankpool.signatures import keywords
+from rankpool.tasks.schedules import WarmupCosine
 
 DEFAULT_OPTIMIZER = "torch.optim.Adam"
+AUTO_BACKBONE_SHARE = 0.1
 # Arguments of schedulers that replace a group's rate, where others scale it.
 _RATES = ("max_lr", "base_lr", "swa_lr")
 
 
 def create_optimization(
-    model: nn.Module,
-    trainer: Trainer,
-    pool_lr: float | None,
-    optimizer: Any,
-    scheduler: Any,
-    interval: str,
+    groups: list[dict[str, Any]], trainer: Trainer, optimizer: Any, scheduler: Any, interval: str
 ) -> dict[str, Any]:
-    """What `configure_optimizers` returns, from a task's arguments."""
-    if pool_lr is not None and any(isinstance(c, LearningRateFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
-        raise InputError("LearningRateFinder sets one rate for all. Set model.pool_lr to null.")
-    groups = parameter_groups(model, pool_lr)
-    if callable(optimizer):
-        optimizer = optimizer(groups)
-    else:
-        config = optimizer or {"class_path": DEFAULT_OPTIMIZER}
-        optimizer = build(config, groups, **({"fused": True} if _fuses(config, trainer) else {}))
+    """What `configure_optimizers` returns, from a task's parameter groups and arguments."""
+    own_rates = {group["name"]: group["lr"] for group in groups if "lr" in group}
+    if any(isinstance(c, LearningRateFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
+        for name in own_rates:
+            raise InputError(
+                f"LearningRateFinder sets one rate for all. Set model.{name}_lr to null."
+            )
+    groups = [{k: v for k, v in group.items() if (k, v) != ("lr", "auto")} for group in groups]
+    optimizer = _create_optimizer(optimizer, groups, trainer)
+    arguments = scheduler.get("init_args", {}) if is_class_config(scheduler) else {}
+    peak = arguments.get("max_lr", optimizer.defaults.get("lr"))
+    for name in own_rates if isinstance(peak, list) else ():
+        raise InputError(f"lr_scheduler.max_lr has a rate for each group, so {name}_lr has no use.")
+    for group in (group for group in optimizer.param_groups if group.get("name") == "backbone"):
+        if own_rates["backbone"] == "auto":
+            own_rates["backbone"] = group["lr"] = AUTO_BACKBONE_SHARE * peak
+        group["lr_share"] = group["lr"] / peak if peak else 1.0  # for those that set rates later
+    rates = [own_rates.get(group.get("name")) for group in optimizer.param_groups]
     if scheduler is None:
         return {"optimizer": optimizer}
+
+    length = {"total_steps": _total_steps(trainer)} if follows_trainer(scheduler) else {}
     if is_class_config(scheduler):
-        scheduler = build(_with_pool_rates(scheduler, optimizer.defaults["lr"], pool_lr), optimizer)
+        scheduler = build(
+            _with_rates(scheduler, optimizer.defaults["lr"], rates), optimizer, **length
+        )
     else:
-        scheduler = scheduler(optimizer)
-    schedule = {"scheduler": scheduler, "interval": interval}
+        scheduler = scheduler(optimizer, **length)
+    by_step = length or isinstance(scheduler, WarmupCosine)
+    schedule = {"scheduler": scheduler, "interval": "step" if by_step else interval}
     if isinstance(scheduler, ReduceLROnPlateau):
         monitor = getattr(
             scheduler, "monitor", "val/acc" if scheduler.mode == "max" else "val/loss"
@@ -57,24 +67,53 @@ def create_optimization(
     return {"optimizer": optimizer, "lr_scheduler": schedule}
 
 
-def _fuses(config: dict[str, Any], trainer: Trainer) -> bool:
-    """Whether to take the optimizer's one-kernel form."""
+def follows_trainer(scheduler: Any) -> bool:
+    """Whether a scheduler takes `total_steps`, and has been given no length."""
+    given = {}
+    if is_class_config(scheduler):
+        given, scheduler = (
+            scheduler.get("init_args", {}),
+            pkgutil.resolve_name(scheduler["class_path"]),
+        )
+    settings = keywords(scheduler).defaults | given if scheduler else {}
+    return settings.get("total_steps", 0) is None and settings.get("epochs") is None
+
+
+def _total_steps(trainer: Trainer) -> int:
+    if trainer.max_epochs == -1 and trainer.max_steps == -1:
+        raise InputError("This schedule needs an end. Set trainer.max_epochs or trainer.max_steps.")
+    is_trial = trainer.lightning_module is None  # a run tries its settings before it trains
+    return 1000 if is_trial else int(trainer.estimated_stepping_batches)
+
+
+def _create_optimizer(config: Any, groups: list[dict[str, Any]], trainer: Trainer) -> Optimizer:
+    """It takes its one-kernel form, unless that has been decided."""
+    if callable(config):
+        return config(groups)
+    config = config or {"class_path": DEFAULT_OPTIMIZER}
     chosen = any(config.get("init_args", {}).get(key) is not None for key in ("fused", "foreach"))
-    # Lightning refuses to clip for a fused optimizer under mixed precision.
-    clips = trainer.gradient_clip_val and trainer.precision.endswith("mixed")
-    return "fused" in keywords(pkgutil.resolve_name(config["class_path"])) and not (chosen or clips)
+    # A fused optimizer unscales float16's gradients itself, too late for clipping.
+    clips = trainer.gradient_clip_val and trainer.precision == "16-mixed"
+    fuses = "fused" in keywords(pkgutil.resolve_name(config["class_path"])) and not (
+        chosen or clips
+    )
+    optimizer = build(config, groups, **({"fused": True} if fuses else {}))
+    if trainer.precision == "bf16-mixed":  # nothing is scaled, yet Lightning would refuse to clip
+        optimizer._step_supports_amp_scaling = False
+    return optimizer
 
 
-def _with_pool_rates(config: Any, lr: float, pool_lr: float | None) -> Any:
-    """Scale a scheduler's own rates for the pooling, so that its peak is `pool_lr`."""
+def _with_rates(config: Any, lr: float, rates: list[float | None]) -> Any:
+    """Scale a scheduler's own rates for each group that has one, so that this is its peak."""
     if isinstance(config, list):
-        return [_with_pool_rates(item, lr, pool_lr) for item in config]
-    if pool_lr is None or not is_class_config(config):
+        return [_with_rates(item, lr, rates) for item in config]
+    if set(rates) == {None} or not is_class_config(config):
         return config
     given = config.get("init_args", {})
-    arguments = {name: _with_pool_rates(value, lr, pool_lr) for name, value in given.items()}
+    arguments = {name: _with_rates(value, lr, rates) for name, value in given.items()}
     for name in given.keys() & _RATES:
         if isinstance(given[name], list):
             raise InputError(f"lr_scheduler.{name} has the pooling's rate, and so has pool_lr.")
-        arguments[name] = [given[name], pool_lr * (given[name] / given.get("max_lr", lr))]
+        share = given[name] / given.get("max_lr", lr)
+        arguments[name] = [given[name] if rate is None else rate * share for rate in rates]
     return config | {"init_args": arguments}

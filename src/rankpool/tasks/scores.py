@@ -13,6 +13,8 @@ from torchmetrics.utilities import dim_zero_cat
 Z_95 = 1.959964
 MOST_MATRIX_CLASSES = 1000
 _DIRECTIONS = ((0, 1), (1, 0), (0, -1), (-1, 0))
+# The scores that are logged, each under a short name.
+LOGGED = {"loss": "loss", "accuracy": "acc", "balanced_accuracy": "balanced_acc"}
 
 # Tensors by name, with a row for each sample or episode.
 Columns = dict[str, Tensor]
@@ -45,6 +47,11 @@ class Samples(Metric):
         self.count = 0
 
 
+def main_labels(labels: Tensor) -> Tensor:
+    """Each sample's label, (N,). That of a mixed image is its largest share's."""
+    return labels.argmax(-1) if labels.is_floating_point() else labels.flatten()
+
+
 def share(hits: Tensor) -> float:
     return int(hits.sum()) / hits.numel()
 
@@ -64,17 +71,31 @@ def episode_interval(hits: Tensor) -> dict[str, Any]:
     }
 
 
-def class_scores(predicted: Tensor, labels: Tensor, names: Sequence[str]) -> dict[str, Any]:
-    """Each class's accuracy, and (true, predicted, count) for each pair that occurs."""
+def class_scores(
+    predicted: Tensor, labels: Tensor, names: Sequence[str], tables: bool
+) -> dict[str, Any]:
+    """The mean accuracy of the classes that occur, and those of them that are never predicted.
+
+    Args:
+        tables: Add each class's accuracy, and (true, predicted, count) for each pair that occurs.
+    """
     predicted, labels = predicted.flatten().cpu(), labels.flatten().cpu()
     count = max(len(names), 1 + int(labels.max()), 1 + int(predicted.max()))
     names = [*names, *map(str, range(len(names), count))]
     sizes, hits = (
         part.bincount(minlength=count).tolist() for part in (labels, labels[predicted == labels])
     )
+    accuracies, given = [h / s for h, s in zip(hits, sizes, strict=True) if s], predicted.unique()
+    missed = labels.unique()[~torch.isin(labels.unique(), given)]
+    scores: dict[str, Any] = {
+        "balanced_accuracy": math.fsum(accuracies) / len(accuracies),
+        "never_predicted": [names[label] for label in missed.tolist()],
+    }
+    if not tables:
+        return scores
     cells = labels * count + predicted
     pairs = zip(*(part.tolist() for part in cells.unique(return_counts=True)), strict=True)
-    scores = {
+    scores |= {
         "class_accuracy": {
             n: h / s if s else None for n, h, s in zip(names, hits, sizes, strict=True)
         },
