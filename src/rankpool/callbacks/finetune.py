@@ -32,6 +32,8 @@ class PretrainThenFinetune(Callback):
             from a run folder's last one.
     """
 
+    capturable = True  # a CUDA graph may hold what `on_before_optimizer_step` does
+
     def __init__(
         self,
         start_epoch: int | None = None,

@@ -69,7 +69,7 @@ class RunRecorder(Checkpoint):
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started, self._validated, self._is_fresh = time.perf_counter(), False, False
+        self._started, self._validated, self._is_fresh = _now(pl_module), False, False
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs and outputs.get("loss")
@@ -77,17 +77,17 @@ class RunRecorder(Checkpoint):
             _require_finite(trainer, float(loss))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._paused = time.perf_counter()
+        self._paused = _now(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated, self._is_fresh = True, trainer.is_last_batch
             if not trainer.is_last_batch:  # or it waits for the epoch's end, to be resumable
                 self._keep_if_best(trainer, self._row(trainer, validated=True))
-            self._started += time.perf_counter() - self._paused
+            self._started += _now(pl_module) - self._paused
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.seconds.append(time.perf_counter() - self._started)
+        self.seconds.append(_now(pl_module) - self._started)
         self.rows.append(row := self._row(trainer, self._validated))
         self._lines += json.dumps(row) + "\n"
         if run := wandb_run(trainer):
@@ -151,6 +151,13 @@ class RunRecorder(Checkpoint):
         background = isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO) or None
         trainer.save_checkpoint(self.folder.checkpoint(name), False, storage_options=background)
         self.written.add(name)
+
+
+def _now(task: LightningModule) -> float:
+    """The time at which the device has done what was queued."""
+    if task.device.type != "cpu" and torch.accelerator.is_available():
+        torch.accelerator.synchronize(task.device)
+    return time.perf_counter()
 
 
 def saved_rows(state: dict[str, Any]) -> list[Row]:

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import LightningModule, callbacks
+from lightning.pytorch import callbacks
 from torch import Tensor, nn
 
 from rankpool.checks import check_at_least, check_fraction, check_number
@@ -24,7 +24,7 @@ from rankpool.pooling.awp import awp_layers
 from rankpool.seeding import derive_seed, torch_random
 from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec, with_phase
 from rankpool.tasks.optimizers import create_optimization
-from rankpool.tasks.replay import Replay
+from rankpool.tasks.replay import Replay, Replayable
 from rankpool.tasks.schedules import MovingAverage
 from rankpool.tasks.scores import LOGGED, Columns, Samples, accuracy_and_loss, main_labels
 
@@ -33,7 +33,7 @@ DEFAULT_POOL = "awp"
 _COPYING = (callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning)
 
 
-class Task(LightningModule):
+class Task(Replayable):
     """Base class of the tasks. A task's `forward` returns log-probabilities.
 
     Args:
@@ -135,19 +135,24 @@ class Task(LightningModule):
         terms = [term for layer in self._penalised if (term := layer.penalty()) is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
+    def step(self, labels: Tensor, *inputs: Tensor) -> Columns:
+        """A batch's "loss", and what else to keep of it. A GPU replays this without Python."""
+        log_probs = self(*inputs).flatten(0, -2)
+        loss = self.loss(log_probs, labels if labels.is_floating_point() else labels.flatten())
+        results = {"loss": loss, "predicted": log_probs.argmax(1)}
+        if (penalty := self.penalty()) is not None:
+            results |= {"loss": loss + penalty, "penalty": penalty}
+        return results
+
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.unpack(batch)
-        log_probs, labels = self.replay(self, *inputs).flatten(0, -2), labels
-        labels = labels if labels.is_floating_point() else labels.flatten()
-        loss = self.loss(log_probs, labels)
-        if (penalty := self.penalty()) is not None:
-            loss = loss + penalty
-            self.log("train/penalty", penalty, on_step=False, on_epoch=True, batch_size=len(labels))
-        losses = loss.detach().expand(len(labels))
-        self.trained.update(
-            losses=losses, predicted=log_probs.argmax(1), labels=main_labels(labels)
-        )
-        return loss
+        results, labels = self.replay(self.step, labels, *inputs), main_labels(labels)
+        if "penalty" in results:
+            options: Any = {"on_step": False, "on_epoch": True, "batch_size": len(labels)}
+            self.log("train/penalty", results["penalty"], **options)
+        losses = results["loss"].detach().expand(len(labels))
+        self.trained.update(losses=losses, predicted=results["predicted"], labels=labels)
+        return results["loss"]
 
     def configure_optimizers(self) -> Any:
         return create_optimization(self.parameter_groups(), self.trainer, *self.optimization)
@@ -187,7 +192,7 @@ class Task(LightningModule):
 
     def on_train_epoch_start(self) -> None:
         self.trained.reset()
-        self.replay.refresh(self)
+        self.replay.begin_epoch(self)
         groups = self.trainer.optimizers[0].param_groups
         self.log_dict({f"lr/{group.get('name', i)}": group["lr"] for i, group in enumerate(groups)})
 

@@ -24,6 +24,7 @@ class FewShotTask(Task):
 
     data_class = EpisodeData
     parts = ("network", "head")
+    mixed_replay_is_exact = True  # a tolerance could hide bfloat16 rounding in its float32 head
 
     def __init__(self, network: str | nn.Module = "conv4", **kwargs: Any) -> None:
         super().__init__(network=network, **kwargs)
