@@ -30,7 +30,7 @@ def test_run_continues(study):
     before = read_rows(run / "metrics.csv")
     main(["fit", f"--resume={run}", "--accept_code", "--trainer.max_epochs=4"])
     *earlier, added = read_rows(run / "metrics.csv")
-    assert earlier == before
+    assert [{name: row[name] for name in before[0]} for row in earlier] == before
     assert float(added["train/loss"]) < float(before[-1]["train/loss"])
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from tests.ops.triton_compiler import compile_call
+from tests.ops.triton_compiler import compile_call, repeated_launches
 
 pytest.importorskip("triton")
 
@@ -16,13 +16,18 @@ SMALLEST_SHARED_MEMORY = 48 * 1024
 
 
 @pytest.fixture(scope="module")
-def compiled(tmp_path_factory):
+def worker(tmp_path_factory):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as worker:
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("TRITON_INTERPRET", raising=False)
             patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
             worker.submit(int).result()  # starts the process, with this environment
-        yield lambda *args, **options: worker.submit(compile_call, *args, **options).result()
+        yield worker
+
+
+@pytest.fixture
+def compiled(worker):
+    return lambda *args, **options: worker.submit(compile_call, *args, **options).result()
 
 
 @pytest.mark.parametrize(
@@ -66,3 +71,14 @@ def test_new_batch_and_image_sizes_do_not_compile_again(compiled, window):
 def test_global_windows_compile_once_per_power_of_two(compiled):
     sizes = [(7, 7), (8, 8), (1, 48), (16, 3), (5, 7)]
     assert len({kernel.key for size in sizes for kernel in compiled((4, 8, *size), (size,))}) == 2
+
+
+def test_a_repeated_launch_skips_binding_but_not_alignment(worker):
+    grids, binaries, arguments, bindings = zip(
+        *worker.submit(repeated_launches).result(), strict=True
+    )
+    assert bindings == (1, 1, 2, 2)
+    assert binaries[0] == binaries[1] == binaries[3] != binaries[2]
+    assert [first for first, *_ in arguments] == [0, 4, 1, 8]
+    assert all(grid == grids[0] for grid in grids)
+    assert all(rest == arguments[0][1:] for _, *rest in arguments)

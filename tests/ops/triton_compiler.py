@@ -3,6 +3,7 @@
 It runs in a process of its own, since Triton decides on import whether it interprets or compiles.
 """
 
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,6 +21,15 @@ class Kernel(NamedTuple):
 
 class AbsentDriver(NamedTuple):
     architecture: int
+    launches: list | None = None
+    utils = SimpleNamespace(
+        load_binary=lambda name, binary, *_: (name, hash(binary), 0, 0, 1024),
+        get_device_properties=lambda device: {"max_shared_mem": 2**16},
+        unload_module=lambda module: None,
+    )
+
+    def launcher_cls(self, source, metadata):
+        return lambda *arguments: self.launches.append(arguments)
 
     def get_current_device(self):
         return self.architecture  # Triton keeps a compiler per device
@@ -67,3 +77,25 @@ def compile_call(
         backend.forward(problem, x, order, table, x)
         backend.backward(problem, x, order, table, x, x, table)
     return list(kernels.values())
+
+
+def repeated_launches():
+    """The grid, binary and arguments that reach the driver, for a call, its repeat, and two more.
+
+    The third has unaligned memory. Each comes with how often Triton bound the arguments so far.
+    """
+    import triton
+
+    from rankpool.ops.triton import unrolled
+
+    triton.runtime.driver.set_active(AbsentDriver(89, launches := []))
+    x, table, window = torch.empty(64), torch.empty(4), make_window(2, 2)
+    run = unrolled.plan_forward(describe(1, 64, (4, 4), window, True, x.dtype, x.device, 1))
+    found = []
+    with mock.patch.object(unrolled._forward, "run", wraps=unrolled._forward.run) as binding:
+        for start in (0, 4, 1, 8):
+            run(x[start:], None, table, x)
+            *grid, _, binary = launches[-1][:5]
+            arguments = [a.storage_offset() if torch.is_tensor(a) else a for a in launches[-1][9:]]
+            found.append((grid, binary, arguments, binding.call_count))
+    return found

@@ -64,7 +64,7 @@ def _signature(x: Tensor, weights: Tensor, window: Window, backend: str | None) 
 def _run_eagerly(fused: Fused, x: Tensor, weights: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
         return _apply_eagerly(x, weights, fused)
-    return fused.forward(x, None, weights)
+    return fused.forward(x, None, fused.table(weights))
 
 
 def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
@@ -109,8 +109,8 @@ class _EagerPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, fused: Fused) -> Tensor:
         ctx.save_for_backward(x, weights)
-        ctx.fused = fused
-        return fused.forward(x, None, weights)
+        ctx.fused, ctx.table = fused, fused.table(weights.detach())
+        return fused.forward(x, None, ctx.table)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -118,7 +118,7 @@ class _EagerPool(torch.autograd.Function):
         if torch.is_grad_enabled() or not _is_plain_eager(grad, x):
             window = fused.problem.window
             return *library.unpool(grad, x, None, weights, *window, fused.backend), None
-        return *fused.backward(grad, x, None, weights), None
+        return *fused.backward(grad, x, None, ctx.table), None
 
 
 # `Function.apply` only adds checks for `torch.func`, which `_is_plain_eager` has made.

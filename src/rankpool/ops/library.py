@@ -48,7 +48,8 @@ def _check(x: Tensor, order: Tensor | None, weights: Tensor) -> None:
 
 def _pool(x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any) -> Tensor:
     _check(x, order, weights)
-    return Fused(x, weights, window_of(settings), settings[-1]).forward(x, order, weights)
+    fused = Fused(x, weights, window_of(settings), settings[-1])
+    return fused.forward(x, order, fused.table(weights))
 
 
 def _unpool(
@@ -56,7 +57,8 @@ def _unpool(
 ) -> tuple[Tensor, Tensor]:
     _check(x, order, weights)
     fused = Fused(x, weights, window_of(settings), settings[-1])
-    return fused.backward(grad.to(x).expand(fused.problem.output_layout[0]), x, order, weights)
+    grad = grad.to(x).expand(fused.problem.output_layout[0])
+    return fused.backward(grad, x, order, fused.table(weights))
 
 
 def _empty_like(x: Tensor, size: tuple[int, ...]) -> Tensor:

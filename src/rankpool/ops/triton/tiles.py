@@ -91,11 +91,18 @@ class Launch:
     """A kernel with all of its arguments but the leading ones, which change from call to call."""
 
     def __init__(self, kernel: Any, programs: int, warps: int, *arguments: object) -> None:
-        self.kernel, self.grid, self.warps = kernel, (programs,), warps
+        self.kernel, self.grid, self.warps = kernel, (programs, 1, 1), warps
         self.arguments = arguments
+        self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, *leading: Tensor | int | None) -> None:
-        self.kernel[self.grid](*leading, *self.arguments, num_warps=self.warps)
+        # Triton's own look-up hashes every argument, and takes longer than a small kernel runs.
+        # Of those that change, it specialises on no more than this.
+        key = tuple([a.data_ptr() % 16 == 0 if isinstance(a, Tensor) else a for a in leading])
+        if launch := self._compiled.get(key):
+            launch(*leading, *self.arguments)
+        elif compiled := self.kernel[self.grid](*leading, *self.arguments, num_warps=self.warps):
+            self._compiled[key] = compiled[self.grid]  # the interpreter gives none
 
 
 @triton.jit

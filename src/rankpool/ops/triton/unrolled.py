@@ -6,6 +6,9 @@ Forward, a thread sorts its window with a network and sums it. Backward, it owns
 input, one stride long on each axis, and the window of the same index (for 3x3, two of each). It
 loads every window that touches the patch and counts the ranks of its cells in each. So each input
 gradient has one writer, with no atomics and no saved ranks.
+
+Tiles are flat here. With two axes, Triton 3.6 gives the weights that ranks look up another layout
+than the cells, and converts between them through shared memory, with barriers.
 """
 
 import math
@@ -109,7 +112,7 @@ def _forward(
     size = spatial_axes(depth, height, width, TILE)
     out_size = spatial_axes(out_depth, out_height, out_width, TILE)
     tile, block, _ = program_share(channels, TILE)
-    channel = block * TILE.channels + tl.arange(0, TILE.channels)[None, :]
+    channel = _channel_lanes(block, TILE)
     live, image, point = _locate(tile, positions, out_size, TILE, STENCIL)
     live &= channel < channels
     weights_ptr = weight_set(table_ptr, channel, channels, TILE, len(COUNTS) * N)
@@ -135,39 +138,57 @@ def _backward(
     channels, positions, depth, height, width, out_depth, out_height, out_width, tiles,
     TILE: tl.constexpr, STENCIL: tl.constexpr, COUNTS: tl.constexpr, PAIRED: tl.constexpr,
 ):  # fmt: skip
+    pointers = x_ptr, table_ptr, grad_out_ptr, grad_x_ptr, partial_ptr
+    sizes = channels, positions, depth, height, width, out_depth, out_height, out_width, tiles
+    # The rules for NaN and infinities are dear, so only a program that meets one repeats with them.
+    if _backward_pass(pointers, sizes, TILE, STENCIL, COUNTS, PAIRED, False):
+        _careful_pass(pointers, sizes, TILE, STENCIL, COUNTS, PAIRED)
+
+
+@triton.jit(noinline=True)  # or Triton would take twice as long to compile
+def _careful_pass(
+    pointers, sizes,
+    TILE: tl.constexpr, STENCIL: tl.constexpr, COUNTS: tl.constexpr, PAIRED: tl.constexpr,
+):  # fmt: skip
+    _backward_pass(pointers, sizes, TILE, STENCIL, COUNTS, PAIRED, True)
+
+
+@triton.jit
+def _backward_pass(
+    pointers, sizes,
+    TILE: tl.constexpr, STENCIL: tl.constexpr, COUNTS: tl.constexpr, PAIRED: tl.constexpr,
+    CAREFUL: tl.constexpr,
+):  # fmt: skip
+    """Write a program's share of both gradients, and return whether it met NaN or an infinity."""
+    x_ptr, table_ptr, grad_out_ptr, grad_x_ptr, partial_ptr = pointers
+    channels, positions, depth, height, width, out_depth, out_height, out_width, tiles = sizes
     N: tl.constexpr = len(STENCIL.members[0])
     ENTRIES: tl.constexpr = len(COUNTS) * N
     ENTRY_SLOTS: tl.constexpr = triton.next_power_of_2(ENTRIES)
-    REAL: tl.constexpr = table_ptr.dtype.element_ty
     size = spatial_axes(depth, height, width, TILE)
     out_size = spatial_axes(out_depth, out_height, out_width, TILE)
     group, block, blocks = program_share(channels, TILE)
-    channel = block * TILE.channels + tl.arange(0, TILE.channels)
-    weights_ptr = weight_set(table_ptr, channel[None, :], channels, TILE, ENTRIES)
+    lanes = _channel_lanes(block, TILE)
+    sums, probe = _sweep(
+        x_ptr, weight_set(table_ptr, lanes, channels, TILE, ENTRIES), grad_out_ptr, grad_x_ptr,
+        lanes, channels, group * tiles, tiles, positions, size, out_size,
+        TILE, STENCIL, COUNTS, PAIRED, CAREFUL,
+    )  # fmt: skip
+
     entry = tl.arange(0, ENTRY_SLOTS)[None, :]
-    totals = tl.full((TILE.channels if TILE.per_channel else 1, ENTRY_SLOTS), 0, REAL)
-
-    # The rules for NaN and infinities are dear, so only a program that meets one repeats with them.
-    pending = True
-    for careful in tl.static_range(2):
-        if pending:
-            sums, probe = _sweep(
-                x_ptr, weights_ptr, grad_out_ptr, grad_x_ptr,
-                channel[None, :], channels, group * tiles, tiles, positions, size, out_size,
-                TILE, STENCIL, COUNTS, PAIRED, careful,
-            )  # fmt: skip
-            for i in tl.static_range(ENTRIES):
-                if i % N < COUNTS[i // N]:
-                    totals = tl.where(entry == i, sum_positions(sums[i], TILE)[:, None], totals)
-                    probe += sums[i]
-            pending = tl.sum(probe) * 0 != 0  # true for NaN and infinities
-
+    totals = tl.full((TILE.channels if TILE.per_channel else 1, ENTRY_SLOTS), 0, probe.dtype)
+    for i in tl.static_range(ENTRIES):
+        if i % N < COUNTS[i // N]:
+            total = sum_positions(sums[i].reshape(TILE.positions, TILE.channels), TILE)
+            totals = tl.where(entry == i, total[:, None], totals)
+            probe += sums[i]
     if TILE.per_channel:
-        part = group * channels + channel[:, None]
-        wanted = (entry < ENTRIES) & (channel[:, None] < channels)
+        channel = block * TILE.channels + tl.arange(0, TILE.channels)[:, None]
+        part, wanted = group * channels + channel, (entry < ENTRIES) & (channel < channels)
     else:
         part, wanted = group * blocks + block, entry < ENTRIES
     tl.store(partial_ptr + part.to(tl.int64) * ENTRIES + entry, totals, wanted)
+    return tl.sum(probe) * 0 != 0
 
 
 @triton.jit
@@ -188,7 +209,7 @@ def _sweep(
     for axis in tl.static_range(len(TILE.stride)):
         patches = (size[axis] + TILE.stride[axis] - 1) // TILE.stride[axis]
         grid += (tl.maximum(patches, out_size[axis]),)
-    probe, sums = tl.full((TILE.positions, TILE.channels), 0, REAL), ()
+    probe, sums = tl.full(channel.shape, 0, REAL), ()
     for _ in tl.static_range(len(COUNTS) * N):
         sums += (probe,)
 
@@ -296,8 +317,8 @@ def _store_patch(
         for axis in tl.static_range(len(steps)):
             offset += STENCIL.cells[STENCIL.patch[i]][axis] * steps[axis]
         if PAIRED:
-            pair = (offset >> 1 << 1)[:, :, None] + tl.arange(0, 2)  # shows Triton that it is even
-            tl.store(grad_x_ptr + pair, tl.join(grads[i], grads[i + 1]), inside[:, :, None])
+            pair = (offset >> 1 << 1)[:, None] + tl.arange(0, 2)  # shows Triton that it is even
+            tl.store(grad_x_ptr + pair, tl.join(grads[i], grads[i + 1]), inside[:, None])
         else:
             tl.store(grad_x_ptr + offset, grads[i], inside)
 
@@ -335,14 +356,24 @@ def _load_cells(origin_ptr, steps, real, STENCIL: tl.constexpr, REAL: tl.constex
         pointer = origin_ptr
         for axis in tl.static_range(len(steps)):
             pointer += STENCIL.cells[i][axis] * steps[axis]
-        values += (tl.load(pointer, real[i], float("-inf")).to(REAL),)
+        value = tl.load(pointer, real[i], float("-inf"))
+        if value.dtype == tl.bfloat16:  # after a cast, each comparison would take two instructions
+            bits = value.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
+            values += (bits.to(tl.float32, bitcast=True),)
+        else:
+            values += (value.to(REAL),)
     return values
+
+
+@triton.jit
+def _channel_lanes(block, TILE: tl.constexpr):
+    return block * TILE.channels + tl.arange(0, TILE.positions * TILE.channels) % TILE.channels
 
 
 @triton.jit
 def _locate(tile, positions, grid, TILE: tl.constexpr, STENCIL: tl.constexpr):
     """For each position of a tile: whether it is in use, its image, and its first window."""
-    position = tile * TILE.positions + tl.arange(0, TILE.positions)[:, None]
+    position = tile * TILE.positions + tl.arange(0, TILE.positions * TILE.channels) // TILE.channels
     threads, point = (), ()
     for axis in tl.static_range(len(TILE.stride)):
         threads += ((grid[axis] + STENCIL.repeat[axis] - 1) // STENCIL.repeat[axis],)
@@ -363,7 +394,7 @@ def _window(
     for axis in tl.static_range(len(TILE.stride)):
         shifted += (point[axis] + STENCIL.shifts[INDEX][axis],)
         exists &= shifted[axis].to(UNSIGNED) < out_size[axis].to(UNSIGNED)
-    row_start = tl.zeros((1, 1), tl.float32)
+    row_start = tl.zeros((1,), tl.float32)
     if len(COUNTS) > 1:
         KERNEL: tl.constexpr = STENCIL.kernel
         count = count_real(shifted, size, KERNEL, TILE)

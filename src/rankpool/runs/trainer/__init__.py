@@ -11,6 +11,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from rankpool.classes import arguments_for
 from rankpool.config.settings import as_list
+from rankpool.devices import best_device, cuda_fault
 from rankpool.errors import InputError, blaming_settings
 from rankpool.runs.trainer.checkpoint_io import REQUEUE_FILES, SafeCheckpointIO
 from rankpool.runs.trainer.progress import EpochProgress
@@ -38,7 +39,12 @@ def create_trainer(settings: dict[str, Any], *own_callbacks: Any) -> Trainer:
     callbacks.append(StopAtOnce())
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(SafeCheckpointIO())
-    if settings["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available():
+    accelerator = options.setdefault("accelerator", "auto")
+    if accelerator == "auto":
+        accelerator = options["accelerator"] = best_device()
+    if accelerator in ("gpu", "cuda") and cuda_fault():
+        raise InputError(f"The GPU is unusable. {cuda_fault()}.")
+    if accelerator in ("gpu", "cuda") and torch.cuda.is_available():
         options.setdefault("precision", default_precision(on_gpu=True))
         options.setdefault("benchmark", not settings["deterministic"])
     elif settings["sync_batchnorm"]:

@@ -7,6 +7,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import Progress, TaskID
 
+from rankpool.devices import describe_device
+
 
 class EpochProgress(ProgressBar):
     """Unlike Lightning's bars, it reads no tensor during an epoch, so a GPU never waits for it."""
@@ -19,6 +21,13 @@ class EpochProgress(ProgressBar):
 
     def enable(self) -> None:
         self._enabled = True
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._enabled:
+            count = f"{trainer.world_size} x " * (trainer.world_size > 1)
+            print(
+                f"Training on {count}{describe_device(pl_module.device)}, in {trainer.precision}."
+            )
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._started = time.perf_counter()
