@@ -4,6 +4,7 @@ import argparse
 import pkgutil
 import re
 from contextlib import suppress
+from enum import EnumType
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -47,9 +48,12 @@ def arguments_for(kind: type, settings: dict[str, Any], target: Any = None) -> d
     arguments = {}
     for name, value in settings.items():
         default, hint = keywords(kind).get(name, (..., Any))
-        if is_class_config(value):
+        are_classes = isinstance(value, list) and value and all(map(is_class_config, value))
+        if (are_classes or is_class_config(value)) and ClassConfig in _kinds(hint):
+            arguments[name] = value  # its owner builds it, once it knows enough
+        elif is_class_config(value):
             arguments[name] = build(value, target)
-        elif isinstance(value, list) and value and all(map(is_class_config, value)):
+        elif are_classes:
             arguments[name] = [build(item, target) for item in value]
         elif type(value) is not type(default) or value != default:
             arguments[name] = value
@@ -70,12 +74,21 @@ def target_keyword(kind: type) -> list[str]:
     return ["optimizer"] if "optimizer" in names else names[:1]
 
 
+def _kinds(hint: Any) -> tuple[Any, ...]:
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
 def typed(name: str, value: Any, hint: Any) -> Any:
     """Convert a value, or the text of a flag, to the type of its setting, or refuse it."""
-    kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    kinds = _kinds(hint)
     # A union's order depends on which module spelt it first, so 1 must not depend on it to stay 1.
     if hint is Any or type(value) in kinds or (type(value) is dict and dict[str, Any] in kinds):
         return value
+    enums: list[Any] = [kind for kind in kinds if isinstance(kind, EnumType)]
+    members = [member for kind in enums for member in kind]
+    for member in members:
+        if value == member.value:  # as a default is saved. jsonargparse knows only the names.
+            return member
     if list[str] not in kinds:  # jsonargparse imports what looks like a class or a function
         for module in re.findall(r"([^\W\d][\w.]*)\.[^\W\d]", str(value)):
             require_permitted(module)
@@ -88,6 +101,7 @@ def typed(name: str, value: Any, hint: Any) -> Any:
         return parser.parse_object({"value": value}).value
     except argparse.ArgumentError:
         choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+        choices += [str(member.value) for member in members]
         wanted = [f"one of {', '.join(dict.fromkeys(choices))}"] * bool(choices)
         names = (getattr(get_origin(kind) or kind, "__name__", "") for kind in kinds)
         wanted += dict.fromkeys(filter(None, map(_TYPE_NAMES.get, names)))

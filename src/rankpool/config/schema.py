@@ -9,6 +9,8 @@ from importlib import import_module
 from typing import Any, get_args
 
 from lightning.pytorch import LightningDataModule, LightningModule
+from torch.utils.data import Dataset
+from torchvision.transforms.v2 import Transform
 
 from rankpool.checks import did_you_mean
 from rankpool.classes import ClassConfig, is_class_config, target_keyword, typed
@@ -18,9 +20,11 @@ from rankpool.errors import InputError
 from rankpool.plugins import load_plugins
 from rankpool.signatures import REQUIRED, Keyword, keywords
 
-LIBRARY_MODULES = ("rankpool.", "torch.optim.", "lightning.pytorch.")
+LIBRARY_MODULES = ("rankpool.", "torch.optim.", "lightning.pytorch.", "torchvision.transforms.v2.")
 # A run gives these to its task and its data from settings of their own.
 _SUPPLIED = {"model": ("optimizer", "lr_scheduler", "seed"), "data": ("training_seed",)}
+# The data has a value for these, where a transform's or a Dataset's settings have none.
+_OPTIONAL = {"size": Transform, "root": Dataset}
 
 
 def settings_of(key: str, kind: type) -> dict[str, Keyword]:
@@ -55,10 +59,13 @@ def resolve_arguments(key: str, kind: type, given: Any) -> dict[str, Any]:
         raise InputError(f"Unknown setting {key}.{name}.{advice}")
     for name in known | given:
         default, hint = known.get(name, (None, Any))
+        if name == "transforms" and issubclass(kind, Transform):  # hinted as callables
+            hint = list[Transform]
         if name in given:
             resolved[name] = resolve_value(f"{key}.{name}", given[name], hint)
         elif default is REQUIRED:
-            raise InputError(f"{key}.{name} must be set for {kind.__name__}.")
+            if not issubclass(kind, _OPTIONAL.get(name, ())):
+                raise InputError(f"{key}.{name} must be set for {kind.__name__}.")
         elif not callable(default):
             with suppress(InputError):  # an object, which is left to the constructor
                 resolved[name] = as_plain(default.value if isinstance(default, Enum) else default)
@@ -72,6 +79,7 @@ def resolve_value(key: str, value: Any, hint: Any) -> Any:
     # Lightning's own short names, such as "ddp", are in lower case.
     name = value.rpartition(".")[2] if isinstance(value, str) else ""
     is_name = name[:1].isupper() and name.lower() not in ("true", "false", "no", "yes")
+    is_name |= Transform in bases and value is not None
     if is_class_config(value) or (bases and is_name):
         return resolve_class(key, value, *bases or [object])
     try:
@@ -95,7 +103,11 @@ def _from_text(value: Any) -> Any:
 
 def _pluggable(hint: Any) -> Iterator[type]:
     """The base classes in a type hint whose subclasses a config chooses from."""
-    if isinstance(hint, type) and hint.__module__.startswith(("lightning.", "torch.optim.")):
+    if hint is Dataset:  # any class with items will do
+        yield object
+    elif hint is Transform or (
+        isinstance(hint, type) and hint.__module__.startswith(("lightning.", "torch.optim."))
+    ):
         yield hint
     for part in get_args(hint):
         yield from _pluggable(part)
@@ -118,7 +130,8 @@ def find_class(key: str, name: Any, *bases: type) -> type:
             found.setdefault(kind.__name__, kind)
     if not (isinstance(found.get(own), type) and issubclass(found[own], bases)) or name[-1] == ".":
         names = sorted({kind.__name__ for kind in _subclasses(*set(bases) - {object})})
-        hint = did_you_mean(own, names) or f" Choose from: {', '.join(names)}."
+        choices = f" Choose from: {', '.join(names)}." if names else " Give it as MODULE.CLASS."
+        hint = did_you_mean(own, names) or choices
         raise InputError(f"{key} has no class {name!r}.{hint}")
     return found[own]
 

@@ -1,20 +1,22 @@
 """What classification and few-shot data share: their loaders, and the preparation of batches."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rankpool.checks import check_at_least
+from rankpool.checks import check_at_least, check_number
 from rankpool.data import augment
 from rankpool.data.images import ImageSet, send
 from rankpool.data.splits import Split, SplitData
 from rankpool.errors import InputError
-from rankpool.seeding import derive_generator
+from rankpool.seeding import derive_generator, derive_seed
 
 # Values prepared at once: what a CPU's cache holds, and on a GPU enough to hide the launches.
 CPU_CHUNK = 2**20
@@ -47,7 +49,10 @@ class ImageData(SplitData):
         flip: Mirror half of the training images.
         quarter_turns: Turn training images by multiples of 90 degrees. In few-shot data each
             turn of a class is a new class.
+        transform: A torchvision v2 transform such as RandAugment, or a list of them, with a draw
+            for each training image. A `size` is by default the images' own.
         noise: Deviation of Gaussian noise added to the normalised training images.
+        erase: Probability that a random box of a training image is erased.
         training_seed: Decides the order and the augmentation. By default `seed_everything`'s.
     """
 
@@ -61,6 +66,8 @@ class ImageData(SplitData):
         quarter_turns: bool = False,
         noise: float = 0.0,
         training_seed: int | None = None,
+        transform: augment.Transforms | None = None,
+        erase: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -73,6 +80,8 @@ class ImageData(SplitData):
         self.flip = flip
         self.quarter_turns = quarter_turns
         self.noise = noise
+        self.transform = transform
+        self.erase = check_number("data.erase", erase, 0, 1)
         self.seed = torch.initial_seed() if training_seed is None else training_seed
 
     def setup(self, stage: str = "fit") -> None:
@@ -80,6 +89,14 @@ class ImageData(SplitData):
         height, width, _ = self.splits.train.shape
         if self.quarter_turns and height != width:
             raise InputError(f"data.quarter_turns needs square images, not {height}x{width}")
+        if self.trained is None:
+            _ = self._each_image  # refuses a transform that does not suit the images
+
+    @cached_property
+    def _each_image(self) -> augment.EachImage | None:
+        if not self.transform:
+            return None
+        return augment.EachImage(self.transform, self.splits.train, self.spec)
 
     def loader(self, split: Split) -> Loader:
         raise NotImplementedError
@@ -111,6 +128,10 @@ class ImageData(SplitData):
     def world_size(self) -> int:
         return self.trainer.world_size if self.trainer else 1
 
+    def stream(self, purpose: str) -> np.random.Generator:
+        """This epoch's and rank's draws for one purpose, which no other setting changes."""
+        return np.random.default_rng(derive_seed(self.seed, purpose, self.epoch, self.rank))
+
     def evaluation_share(self, split: Split, count: int) -> Tensor:
         """This rank's part of `count` samples. Nothing is padded, so each counts once."""
         self._refuse_seen(split)
@@ -133,16 +154,31 @@ class ImageData(SplitData):
         device = self.device
         budget = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
         chunk = batch_size * max(1, budget // (batch_size * math.prod(images.shape)))
-        generator = derive_generator(self.seed, "augment", self.epoch, self.rank, device=device)
-        for index, pixels in enumerate(images.read(order.split(chunk), device)):
-            if split != "train":
+        if split != "train":
+            for pixels in images.read(order.split(chunk), device):
                 yield from self.spec.normalize(pixels).split(batch_size)
-                continue
+            return
+        generator = derive_generator(self.seed, "augment", self.epoch, self.rank, device=device)
+        erasing = self.stream("erase")
+        for index, pixels in enumerate(self._transformed(images, order.split(chunk))):
             if turns is not None:
                 pixels = augment.turn(pixels, send(turns[index * chunk :][:chunk], device))
             elif self.quarter_turns:
                 pixels = augment.random_turn(pixels, generator)
-            yield from self._augmented(pixels, generator).split(batch_size)
+            prepared = self._augmented(pixels, generator)
+            if self.erase:
+                prepared = augment.erase(prepared, self.erase, erasing)
+            yield from prepared.split(batch_size)
+
+    def _transformed(self, images: ImageSet, chunks: Sequence[Tensor]) -> Iterator[Tensor]:
+        """A transform runs on the host, where a call for each image keeps no GPU waiting."""
+        if (transform := self._each_image) is None:
+            return images.read(chunks, self.device)
+        seeds = self.stream("transform")
+        return (
+            send(transform(pixels, int(seeds.integers(2**32))), self.device)
+            for pixels in images.read(chunks, torch.device("cpu"))
+        )
 
     def _augmented(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         if self.crop_padding:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rankpool.checks import check_fraction
+from rankpool.checks import check_fraction, check_number
+from rankpool.data import augment
 from rankpool.data.base import ImageData, Loader
 from rankpool.data.images import ImageSet, send, stratified_split
 from rankpool.data.spec import DataSpec
@@ -21,7 +22,7 @@ GPU_EVALUATION_FACTOR = 4
 
 class Batch(NamedTuple):
     images: Tensor  # (N, C, H, W), normalised
-    labels: Tensor  # (N,)
+    labels: Tensor  # (N,), or once mixed (N, classes) that sum to 1
 
 
 class ClassificationData(ImageData):
@@ -29,11 +30,20 @@ class ClassificationData(ImageData):
 
     Args:
         val_fraction: Share of each training class that is held out for validation.
+        mixup: Blend each training image with another, by a share drawn from Beta(alpha, alpha).
+            This is the alpha, and 0 is off.
+        cutmix: The same for a box that is pasted in. With both, half of the images get each.
     """
 
-    def __init__(self, val_fraction: float = 0.1, **kwargs: Any) -> None:
+    def __init__(
+        self, val_fraction: float = 0.1, mixup: float = 0.0, cutmix: float = 0.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.val_fraction = check_fraction("data.val_fraction", val_fraction)
+        self.mixup = check_number("data.mixup", mixup, 0)
+        self.cutmix = check_number("data.cutmix", cutmix, 0)
+        if (mixup or cutmix) and self.batch_size < 2:
+            raise InputError("data.mixup and data.cutmix need a data.batch_size of 2 or more.")
 
     def with_validation(self, train: ImageSet, test: ImageSet, classes: tuple[str, ...]) -> Splits:
         """Make the three splits of a data set that comes with two."""
@@ -77,4 +87,8 @@ class ClassificationData(ImageData):
 
     def _batches(self, split: Split, order: Tensor, size: int) -> Iterator[Batch]:
         labels = send(getattr(self.splits, split).labels[order], self.device)
-        return map(Batch, self.prepared_images(split, order, size), labels.split(size))
+        batches = map(Batch, self.prepared_images(split, order, size), labels.split(size))
+        if split != "train" or not (self.mixup or self.cutmix):
+            return batches
+        classes, rng = len(self.spec.classes), self.stream("mix")
+        return (Batch(*augment.mix(*b, classes, self.mixup, self.cutmix, rng)) for b in batches)

@@ -61,14 +61,15 @@ class ImageSet(ABC):
             for pixels in self.read(torch.arange(len(self)).split(256), cpu)
         )
 
-    def _sample(self, least: int) -> Iterator[Tensor]:
+    def sample(self, least: int) -> Iterator[Tensor]:
+        """The pixels of a fixed choice of images, `least` at a time."""
         count = max(least, STATISTICS_BYTES // math.prod(self.shape))
         sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[:count])
         return self.read(sample.split(least), torch.device("cpu"))
 
     def deep_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...], float]:
         """Like `channel_statistics`, for values that no histogram holds, and their black level."""
-        values = torch.cat(list(self._sample(16))).flatten(0, 2).numpy()
+        values = torch.cat(list(self.sample(16))).flatten(0, 2).numpy()
         mean, std = values.mean(0, np.float64) / 255, values.std(0, np.float64) / 255
         std = np.where(std > 1e-7 * abs(mean), std, 1.0)  # above float32's rounding
         black = float(np.quantile(values, DEAD_SHARE, method="lower")) / 255
@@ -77,7 +78,7 @@ class ImageSet(ABC):
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Return each channel's mean and deviation on a 0..1 scale, from a fixed sample."""
         histogram = torch.zeros(self.shape[2], 256, dtype=torch.float64)
-        for pixels in self._sample(256):
+        for pixels in self.sample(256):
             for channel, values in enumerate(pixels.unbind(-1)):
                 histogram[channel] += values.flatten().bincount(minlength=256)
         # Sums of whole numbers are exact, so every machine finds the same figures.

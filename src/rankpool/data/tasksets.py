@@ -35,7 +35,8 @@ class TasksetData(EpisodeData):
 
     def __init__(self, tasksets: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if self.crop_padding or self.flip or self.quarter_turns or self.noise:
+        geometric = self.crop_padding or self.flip or self.quarter_turns
+        if geometric or self.transform or self.noise or self.erase:
             raise InputError("TasksetData does not augment: use the tasksets' own transforms")
         self.tasksets = dict(zip(("train", "val", "test"), tasksets, strict=True))
 

@@ -1,4 +1,4 @@
-"""Augmentation of many images at once, on their device. Pixels are (N, H, W, C)."""
+"""Crops, flips and turns of many images at once, on their device. Pixels are (N, H, W, C)."""
 
 import torch
 import torch.nn.functional as F
