@@ -54,7 +54,7 @@ def export(args: list[str]) -> None:
     parser.add_argument("--out", required=True, help="a .onnx file, or a .pt2 for torch.export")
     flags = parser.parse_args(args)
 
-    from rankpool.inference.export import export_run
+    from rankpool.inference.export import export_run, input_shape
 
     run = rankpool.load_run(flags.run, flags.plugins, flags.ckpt_path, device="cpu")
     difference = export_run(run, flags.out)
@@ -64,8 +64,11 @@ def export(args: list[str]) -> None:
             ("file", flags.out),
             (
                 "input",
-                "images (batch, {}, {}, {}), float32, with full white as 1".format(*run.spec.shape),
+                "images (batch, {}, {}, {}), float32, with full white as 1".format(
+                    *input_shape(run)
+                ),
             ),
+            ("resize", f"{run.spec.resize} images of another aspect ratio"),
             ("output", "embeddings (batch, features) of the encoder" if run.few_shot else output),
             ("checked", f"within {difference:.1e} of the run's network"),
         ]

@@ -12,6 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from rankpool.data.framing import Resize, scale_between, scaled
 from rankpool.data.images import pixel_digest
 
 MAX_PIXELS = 100_000_000
@@ -19,10 +20,16 @@ MAX_PIXELS = 100_000_000
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF")
 
 Source = str | Path | BinaryIO
+Shape = tuple[int, int, int]
 
 
 def decode_image(
-    source: Source, height: int, width: int, channels: int, deep: bool = False
+    source: Source,
+    height: int,
+    width: int,
+    channels: int,
+    deep: bool = False,
+    resize: Resize = "stretch",
 ) -> np.ndarray:
     """Return an image upright, on white, and scaled to bytes (height, width, channels).
 
@@ -35,19 +42,43 @@ def decode_image(
     with _opened(source) as image:
         # A JPEG decodes several times faster at a fraction of its size.
         image.draft(None, (2 * max(height, width),) * 2)
-        return _scaled(_upright(image, source, deep), height, width, channels)
+        return _scaled(_upright(image, source, deep), (height, width, channels), resize)
+
+
+def convert_image(
+    image: Image.Image | np.ndarray, shape: Shape, deep: bool, resize: Resize
+) -> np.ndarray:
+    """Like `decode_image`, for a PIL image or an array (H, W, C), which stays as it is."""
+    if isinstance(image, np.ndarray):
+        if image.dtype == np.uint8 and image.shape[2] == 4 != shape[2]:
+            return convert_image(Image.fromarray(image), shape, deep, resize)
+        if not image.size or not (
+            image.shape[2] == shape[2] or {image.shape[2], shape[2]} == {1, 3}
+        ):
+            raise ValueError(f"its shape is {image.shape}, and the run takes {shape[2]} channel(s)")
+        if image.dtype.kind == "f" or image.dtype == np.uint16:
+            image = _in_byte_units(image, 1 if image.dtype.kind == "f" else 2**16 - 1, deep)
+        elif image.dtype != np.uint8:
+            raise ValueError(f"{image.dtype} has no known scale: give uint8, uint16 or floats")
+        return _scaled(image, shape, resize)
+    return _scaled(_upright(image.copy(), None, deep), shape, resize)
 
 
 def decode_and_identify(
-    source: Source, height: int, width: int, channels: int, deep: bool = False
+    source: Source,
+    height: int,
+    width: int,
+    channels: int,
+    deep: bool = False,
+    resize: Resize = "stretch",
 ) -> tuple[np.ndarray, int]:
     """Also return a digest of the pixels at full size, which no tag or file format changes."""
     with _opened(source) as image:
         pixels = _upright(image, source, deep=True)
         digest = pixel_digest(_plainest(pixels))
         if not isinstance(image, JpegImageFile) and (deep or pixels.dtype == np.uint8):
-            return _scaled(pixels, height, width, channels), digest
-    return decode_image(source, height, width, channels, deep), digest
+            return _scaled(pixels, (height, width, channels), resize), digest
+    return decode_image(source, height, width, channels, deep, resize), digest
 
 
 def upright_size(source: Source) -> tuple[int, int]:
@@ -89,9 +120,9 @@ def _opened(source: Source) -> Iterator[Image.Image]:
         raise ValueError(getattr(error, "strerror", None) or str(error)) from error
 
 
-def _upright(image: Image.Image, source: Source, deep: bool) -> np.ndarray:
+def _upright(image: Image.Image, source: Source | None, deep: bool) -> np.ndarray:
     """Pixels (H, W, 1 or 3) at full size."""
-    low_tiles = _low_byte_tiles(image) if deep else []
+    low_tiles = _low_byte_tiles(image) if deep and source else []
     # A TIFF says whether its fourth band is alpha. It may as well be infrared.
     is_alpha = image.format != "TIFF" or image.mode != "RGBA" or _declares_alpha(image)
     ImageOps.exif_transpose(image, in_place=True)
@@ -103,7 +134,7 @@ def _upright(image: Image.Image, source: Source, deep: bool) -> np.ndarray:
         # Nobody stores a picture to hide all of it, so such a band is padding.
         is_alpha &= bool(most_opaque) or all(low == high for low, high in colours)  # type: ignore[misc]
     is_alpha &= image.mode == "RGBA"
-    if low_tiles:
+    if source and low_tiles:
         with Image.open(source, formats=FORMATS) as low:
             low.tile = low_tiles
             ImageOps.exif_transpose(low, in_place=True)
@@ -155,11 +186,24 @@ def _plainest(pixels: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def _scaled(pixels: np.ndarray, height: int, width: int, channels: int) -> np.ndarray:
+def _scaled(pixels: np.ndarray, shape: Shape, resize: Resize) -> np.ndarray:
+    (rows, columns), (height, width, channels) = pixels.shape[:2], shape
+    inner, box = (height, width), None
+    factor = scale_between((rows, columns), inner, resize)
+    if resize == "pad":
+        inner = scaled((rows, columns), factor)
+    elif resize == "crop":
+        top, left = max(0, rows - height / factor) / 2, max(0, columns - width / factor) / 2
+        box = (left, top, columns - left, rows - top)
     # Pillow has no colour mode for floats.
     is_rgb = pixels.dtype == np.uint8 and pixels.shape[2] == 3
     parts = [
-        Image.fromarray(part).resize((width, height), Image.Resampling.LANCZOS, reducing_gap=3.0)
+        Image.fromarray(part).resize(inner[::-1], Image.Resampling.LANCZOS, box, reducing_gap=3.0)
         for part in ([pixels] if is_rgb else np.moveaxis(pixels, 2, 0))
     ]
-    return with_channels(np.dstack([np.asarray(part) for part in parts]), channels)
+    pixels = np.dstack([np.asarray(part) for part in parts])
+    if inner != (height, width):
+        black = 0 if pixels.dtype == np.uint8 else pixels.min()  # deep images have any range
+        bars = [(gap // 2, gap - gap // 2) for gap in (height - inner[0], width - inner[1], 0)]
+        pixels = np.pad(pixels, bars, constant_values=black)
+    return with_channels(pixels, channels)

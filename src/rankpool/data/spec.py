@@ -6,12 +6,15 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from rankpool.data.framing import Framing, Resize, Size, frame
+
 
 @dataclass(frozen=True)
 class DataSpec:
     """Image shape, normalisation and class names. Every checkpoint holds a copy.
 
     Attributes:
+        height: Of the network's input, as is `width`.
         mean: Of each channel in the training split, for pixels scaled to 0..1.
         std: Likewise.
         classes: The name of each label. Few-shot data names the places in an episode.
@@ -19,6 +22,9 @@ class DataSpec:
         deep: Files of more than 8 bits keep their depth, and are not rounded to bytes. `mean` and
             `std` then bring whatever range the training split uses to the network's.
         black: The value that pads a crop, on the scale of `mean`.
+        resize: How an image of another aspect ratio is made to fit.
+        crop_fraction: The central share of each side that the network sees.
+        stored: The size that images are held and augmented at, if `normalize` changes it.
     """
 
     height: int
@@ -29,6 +35,9 @@ class DataSpec:
     normalizes: bool = True
     deep: bool = False
     black: float = 0.0
+    resize: Resize = "stretch"
+    crop_fraction: float = 1.0
+    stored: Size | None = None
 
     @classmethod
     def of_prepared(cls, images: Tensor, classes: tuple[str, ...]) -> "DataSpec":
@@ -44,8 +53,26 @@ class DataSpec:
         """Of one input to the network."""
         return self.channels, self.height, self.width
 
+    @property
+    def stored_shape(self) -> tuple[int, int, int]:
+        """Of the pixels that `normalize` takes: height, width and channels."""
+        height, width = self.stored or (self.height, self.width)
+        return height, width, self.channels
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.shape[1:], self.resize, self.crop_fraction, self.stored_shape[:2])
+
+    def framed(self, images: Tensor, white: float = 1) -> Tensor:
+        """Bring stored images (N, C, H, W) to the network's size."""
+        if not self.stored:
+            return images
+        return frame(images, self.shape[1:], self.resize, self.crop_fraction, white * self.black)
+
     def normalize(self, pixels: Tensor) -> Tensor:
-        """Turn pixels (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
+        """Turn stored pixels (N, H, W, C) into the network's input: (N, C, H, W), channels last."""
+        if self.stored:
+            pixels = self.framed(pixels.permute(0, 3, 1, 2), 255).permute(0, 2, 3, 1).contiguous()
         offset, factor = _row_terms(self, pixels.shape[2], pixels.device)
         rows = pixels.flatten(2).to(torch.float32, copy=True).sub_(offset).mul_(factor)
         return rows.reshape(pixels.shape).permute(0, 3, 1, 2)

@@ -29,7 +29,7 @@ Forward = Callable[[Tensor], Tensor]
 
 
 class _Portable(nn.Module):
-    """From images (N, C, H, W) in 0..1 to log-probabilities or, if few-shot, embeddings."""
+    """From stored images (N, C, H, W) in 0..1 to log-probabilities or few-shot embeddings."""
 
     mean: Tensor
     std: Tensor
@@ -38,11 +38,18 @@ class _Portable(nn.Module):
         super().__init__()
         model = run.model.network if run.few_shot else run.model
         self.model = copy.deepcopy(model).to("cpu", torch.float32)
+        self.spec = run.spec
         self.register_buffer("mean", torch.tensor(run.spec.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(run.spec.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model((images - self.mean) / self.std)
+        return self.model((self.spec.framed(images) - self.mean) / self.std)
+
+
+def input_shape(run: Run) -> tuple[int, int, int]:
+    """Of one image for the exported file, which does what validation did to stored images."""
+    height, width, channels = run.spec.stored_shape
+    return channels, height, width
 
 
 def export_run(run: Run, path: Path | str) -> float:
@@ -57,17 +64,18 @@ def export_run(run: Run, path: Path | str) -> float:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"The file to export to must end in .onnx or .pt2, and {path} does not")
     serialize = _as_onnx if path.suffix.lower() == ".onnx" else _as_pt2
-    network, spec = _Portable(run).eval(), run.spec
+    network, shape = _Portable(run).eval(), input_shape(run)
     about = {
         "format": FORMAT,
-        "shape": spec.shape,
+        "shape": shape,
+        "resize": run.spec.resize,
         "output": "embeddings" if run.few_shot else "log_probs",
         "classes": run.classes,
     }
     with _quiet():
         try:
             program = torch.export.export(
-                network, (torch.rand(2, *spec.shape),), dynamic_shapes=({0: Dim.DYNAMIC},)
+                network, (torch.rand(2, *shape),), dynamic_shapes=({0: Dim.DYNAMIC},)
             )
             content, exported = serialize(program, about)
         except InputError:
@@ -77,7 +85,7 @@ def export_run(run: Run, path: Path | str) -> float:
             raise InputError(
                 f"This network cannot be exported as {path.suffix}: {reason}"
             ) from error
-    difference = _largest_difference(network, exported, spec.shape)
+    difference = _largest_difference(network, exported, shape)
     write_bytes(path, content)
     return difference
 

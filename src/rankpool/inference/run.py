@@ -1,4 +1,4 @@
-"""A finished run: its scores, and labelling image files with it."""
+"""A finished run: its scores, and labelling images with it."""
 
 import logging
 import os
@@ -7,15 +7,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
 from rankpool.config.files import read_yaml
 from rankpool.config.settings import Config, as_list
 from rankpool.data import DataSpec
 from rankpool.data.folders.listing import Findings, as_text, find_examples, find_images
-from rankpool.data.folders.reading import decode_files
+from rankpool.data.folders.reading import Item, decode_files
 from rankpool.data.images import send
 from rankpool.errors import InputError
 from rankpool.plugins import load_plugins
@@ -27,6 +29,7 @@ from rankpool.tasks import MatchingNetwork
 from rankpool.tasks.checkpoints import read_checkpoint
 
 PathLike = str | os.PathLike[str]
+Picture = PathLike | Image.Image | np.ndarray | Tensor
 
 # Pixels in a batch: 128 images of 64x64.
 BATCH_PIXELS = 2**19
@@ -36,7 +39,10 @@ _log = logging.getLogger("rankpool")
 
 
 class Prediction(NamedTuple):
-    """An image's most probable class, and its probability. A skipped file has neither."""
+    """An image's most probable class, and its probability. A skipped file has neither.
+
+    For an image that is not a file, `path` is its place among the images, as in "image 0".
+    """
 
     path: str
     label: str | None
@@ -123,19 +129,21 @@ class Run:
         return () if self.few_shot else self.model.spec.classes
 
     def predict(
-        self, paths: PathLike | Iterable[PathLike], support: PathLike | None = None
+        self, paths: Picture | Iterable[Picture], support: PathLike | None = None
     ) -> list[str]:
         """Return one class name for each image.
 
         Args:
             paths: Files, or folders, which are searched recursively in the order of the names.
+                Also PIL images, and arrays or tensors of one image or many, with their channels
+                last or first: uint8, uint16, or floats with full white as 1.
             support: For a few-shot run, a folder with examples in a folder for each class.
         """
         return [str(prediction.label) for prediction in self.predictions(paths, support)]
 
     def predictions(
         self,
-        paths: PathLike | Iterable[PathLike],
+        paths: Picture | Iterable[Picture],
         support: PathLike | None = None,
         skip_bad_files: bool = False,
     ) -> list[Prediction]:
@@ -145,7 +153,7 @@ class Run:
         if support is not None and not self.few_shot:
             raise InputError("--support is for few-shot runs, and this run has fixed classes.")
         findings, results = Findings(), []
-        files = _image_files(paths, findings)
+        files = _items(paths, self.spec.channels, findings)
         autocast = torch.autocast(self.device.type, self._autocast, self._autocast is not None)
         with torch.inference_mode(), autocast:
             classes, score = self.spec.classes, self.model
@@ -175,14 +183,18 @@ class Run:
         return results
 
     def _batches(
-        self, paths: Sequence[str], findings: Findings
+        self, items: Sequence[Item], findings: Findings
     ) -> Iterator[tuple[Sequence[str], Tensor, list[bool]]]:
         """Yield paths, their normalised images, and which of them could be read."""
         spec = self.spec
+        paths = [x if isinstance(x, str) else f"image {place}" for place, x in enumerate(items)]
         size = max(1, BATCH_PIXELS // (spec.height * spec.width))
         chunks = torch.arange(len(paths)).split(size) if paths else ()
-        shape = (spec.height, spec.width, spec.channels)
-        decoded = decode_files(paths, chunks, shape, None, deep=spec.deep)
+        # Workers would have to copy images that are in memory, or share their open files.
+        workers = None if all(isinstance(item, str) for item in items) else 0
+        decoded = decode_files(
+            items, chunks, spec.stored_shape, workers, deep=spec.deep, resize=spec.resize
+        )
         for index, (pixels, _, errors) in enumerate(decoded):
             batch = paths[index * size : (index + 1) * size]
             for path, error in zip(batch, errors, strict=True):
@@ -219,19 +231,51 @@ class Run:
         return tuple(numbers), score
 
 
-def _image_files(paths: PathLike | Iterable[PathLike], findings: Findings) -> list[str]:
-    files = []
-    for name in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        path = Path(name).expanduser()
-        if path.is_dir():
-            if not (found := find_images(path, findings)):
-                raise InputError(f"There are no images in {path}")
-            files += [image.path for image in found]
-        elif path.is_file():
-            files.append(str(path))
+def _items(given: Any, channels: int, findings: Findings) -> list[Item]:
+    is_array = getattr(given, "ndim", 0) > 1  # one of paths has a single axis
+    is_one = is_array or isinstance(given, str | os.PathLike | Image.Image)
+    items: list[Item] = []
+    for item in [given] if is_one else given:
+        if isinstance(item, str | os.PathLike):
+            items += _files(Path(item).expanduser(), findings)
+        elif isinstance(item, np.ndarray | Tensor):
+            items += _array_images(item, channels)
+        elif isinstance(item, Image.Image):
+            items.append(item)
         else:
-            findings.unreadable(str(path), "there is no such file")
-    return files
+            raise InputError(f"An image is a path, a PIL image or an array, not {item!r:.60}")
+    return items
+
+
+def _files(path: Path, findings: Findings) -> list[str]:
+    if path.is_dir():
+        if not (found := find_images(path, findings)):
+            raise InputError(f"There are no images in {path}")
+        return [image.path for image in found]
+    if not path.is_file():
+        findings.unreadable(str(path), "there is no such file")
+        return []
+    return [str(path)]
+
+
+def _array_images(array: np.ndarray | Tensor, channels: int) -> list[np.ndarray]:
+    """The images (H, W, C) of an array that holds one or many."""
+    array = array.numpy(force=True) if isinstance(array, Tensor) else array
+    shape, counts = array.shape, (channels, 1, 3, 4)
+    if array.ndim == 2:
+        array = array[..., None]
+    elif array.ndim == 3 and channels == 1 and shape[2] not in counts:  # many grey images
+        array = array[..., None]
+    array = array[None] if array.ndim == 3 else array
+    for count in counts if array.ndim == 4 else ():
+        if array.shape[3] == count:
+            return list(array)
+        if array.shape[1] == count:
+            return list(np.moveaxis(array, 1, 3))
+    raise InputError(
+        f"An array of {shape} is neither an image nor a batch for a run with {channels} "
+        "channel(s). Give (height, width, channels), or (images, height, width, channels)."
+    )
 
 
 def _checked_device(name: torch.device | str | None) -> torch.device:

@@ -81,9 +81,8 @@ def _unknown(library: str, name: str, known: list[str]) -> InputError:
     return InputError(f"{library} has no classification model {name!r}.{hint}")
 
 
-def _timm_model(
-    name: str, blueprint: Blueprint, /, pretrained: bool = False, **options: Any
-) -> nn.Module:
+def import_timm(name: str) -> Any:
+    """timm, once it is known to have this model."""
     try:
         import timm
     except ImportError:
@@ -93,6 +92,25 @@ def _timm_model(
     known = timm.list_models(include_tags=True) + timm.list_models()
     if name not in known:
         raise _unknown("timm", name, known)
+    return timm
+
+
+def torchvision_weights(name: str) -> Any:
+    """The weights that `MODEL` or `MODEL.TAG` means."""
+    from torchvision import models
+
+    name, _, tag = name.partition(".")
+    if name not in (known := models.list_models(models)):
+        raise _unknown("torchvision", name, known)
+    choices = models.get_model_weights(name).__members__
+    check_choice(f"weights of torchvision/{name}", tag or "DEFAULT", choices)
+    return choices[tag or "DEFAULT"]
+
+
+def _timm_model(
+    name: str, blueprint: Blueprint, /, pretrained: bool = False, **options: Any
+) -> nn.Module:
+    timm = import_timm(name)
     check_flag("pretrained", pretrained)
     if blueprint.restoring:  # nothing is downloaded, and no file that a run names is opened
         sources = ("pretrained", "checkpoint", "cache_dir")
@@ -113,12 +131,8 @@ def _torchvision_model(
 ) -> nn.Module:
     from torchvision import models
 
-    name, _, tag = name.partition(".")
-    if name not in (known := models.list_models(models)):
-        raise _unknown("torchvision", name, known)
-    choices = models.get_model_weights(name).__members__
-    check_choice(f"weights of torchvision/{name}", tag or "DEFAULT", choices)
-    weights = choices[tag or "DEFAULT"] if check_flag("pretrained", pretrained) else None
+    published, name = torchvision_weights(name), name.partition(".")[0]
+    weights = published if check_flag("pretrained", pretrained) else None
     if name in ("googlenet", "inception_v3"):
         # What their weights imply is spelt out, so that a restored network is the same one.
         options |= {"transform_input": pretrained, "aux_logits": True}

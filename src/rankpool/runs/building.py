@@ -12,6 +12,7 @@ from rankpool.runs.trust import require_code
 from rankpool.seeding import torch_random
 from rankpool.signatures import keywords
 from rankpool.tasks import Task
+from rankpool.tasks.checkpoints import saved_spec
 
 
 def create_task(config: Config, **changes: Any) -> Task:
@@ -54,9 +55,12 @@ def restore_task(config: Config, checkpoint: dict[str, Any], keep: Collection[st
 
 
 def restore_data(data: Any, checkpoint: dict[str, Any]) -> None:
-    """Tell our data which images the checkpoint has learnt from, whichever class served them."""
+    """Tell our data which images the checkpoint has learnt from, and how they were prepared."""
+    spec = saved_spec(checkpoint) if "rankpool" in checkpoint else None
+    if isinstance(data, ImageData) and spec and spec.normalizes:
+        data.continued = spec
     state = checkpoint.get(type(data).__qualname__)  # as Lightning stores it
-    if state is None and isinstance(data, ImageData):
+    if state is None and isinstance(data, ImageData):  # another class has served them
         entries = (entry for entry in checkpoint.values() if isinstance(entry, dict))
         state = next((entry for entry in entries if "digests" in entry), {})
     if state is not None:

@@ -161,7 +161,10 @@ def test_files_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
 def test_workers_stream_the_batches_that_memory_gives(tmp_path):
     write_classes(tmp_path, count=80)
     options = {"crop_padding": 2, "batch_size": 50, "workers": 2}
-    held, streamed = loaded(tmp_path, **options), loaded(tmp_path, memory_gb=0, **options)
+    held, streamed = (
+        loaded(tmp_path, **options),
+        loaded(tmp_path, memory_gb=0, disk_gb=0, **options),
+    )
     assert isinstance(streamed.splits.train, reading.FileImages)
     state = torch.get_rng_state()
     torch.testing.assert_close(list(streamed.loader("train")), list(held.loader("train")))
@@ -222,7 +225,7 @@ def write_deep(root, convert):
         lambda x: x * np.float32(40) - 3000,
     ],
 )
-@pytest.mark.parametrize("memory_gb", [0, 5e-5, 1])  # the second would hold bytes, but not floats
+@pytest.mark.parametrize("memory_gb", [0, 2e-5, 1])  # the second would hold bytes, but not floats
 def test_deep_images_give_the_batches_that_bytes_do(tmp_path, convert, memory_gb):
     expected = loaded(write_classes(tmp_path / "bytes", channels=1))
     deep = loaded(write_deep(tmp_path / "deep", convert), memory_gb=memory_gb, crop_padding=2)

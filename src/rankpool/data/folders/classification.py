@@ -5,6 +5,7 @@ import torch
 
 from rankpool.data.classification import ClassificationData
 from rankpool.data.folders.base import UNUSED, Files, FolderData
+from rankpool.data.folders.groups import group_choice
 from rankpool.data.images import stratified_choice
 from rankpool.data.spec import DataSpec
 from rankpool.data.splits import SPLITS
@@ -12,15 +13,16 @@ from rankpool.errors import InputError
 
 
 class ImageFolder(FolderData, ClassificationData):
-    """Images in ROOT/CLASS/, or in ROOT/train/CLASS/ with `val` and `test` beside `train`."""
+    """Images in ROOT/CLASS/, in ROOT/train/CLASS/ beside `val` and `test`, or named by a table."""
 
     def divide(self, files: Files) -> tuple[str, ...]:
         _separate_copies(files)
+        files.separate_groups()
         classes = sorted(files.classes("train"))
         _reject_unknown(files, classes)
         if len(classes) < 2:
             raise InputError(
-                f"Training needs two or more class folders, and {self.root} has "
+                f"Training needs two or more classes, and {self.labels or self.root} has "
                 f"{f'only {classes[0]!r}' if classes else 'none with a usable image'}"
             )
         for split, fraction in {"test": self.test_fraction, "val": self.val_fraction}.items():
@@ -29,20 +31,28 @@ class ImageFolder(FolderData, ClassificationData):
         return tuple(classes)
 
     def _hold_out(self, files: Files, split: str, fraction: float) -> None:
-        """Move a share of every training class to `split`. Identical files move together."""
-        train = np.flatnonzero(files.splits == "train")
-        distinct = train[np.sort(np.unique(files.digests[train], return_index=True)[1])]
-        labels = torch.from_numpy(np.unique(files.names[distinct], return_inverse=True)[1])
-        held = distinct[stratified_choice(labels, fraction, self.split_seed).numpy()]
+        """Move a share of every training class to `split`. Groups and copies move together."""
+        train, units = np.flatnonzero(files.splits == "train"), files.units()
+        if files.groups is None:
+            distinct = train[np.sort(np.unique(units[train], return_index=True)[1])]
+            labels = torch.from_numpy(np.unique(files.names[distinct], return_inverse=True)[1])
+            held = distinct[stratified_choice(labels, fraction, self.split_seed).numpy()]
+        else:
+            numbers = np.unique(files.names[train], return_inverse=True)[1]
+            held = train[group_choice(numbers, units[train], fraction, self.split_seed)]
         if not len(held):
             raise InputError(
-                f"{self.root} has too few images to make a {split} split: "
+                f"{self.labels or self.root} has too few "
+                f"{'images' if files.groups is None else 'groups'} to make a {split} split: "
                 "a class needs three different ones to be in every split"
             )
-        files.splits[train[np.isin(files.digests[train], files.digests[held])]] = split
+        files.splits[train[np.isin(units[train], units[held])]] = split
 
     def divide_for_scoring(self, files: Files, trained: DataSpec) -> tuple[str, ...]:
-        trained_on, validated_on = (np.isin(files.digests, self.seen[s]) for s in SPLITS[:2])
+        units = files.units()  # a new image of a known group counts as seen
+        trained_on, validated_on = (
+            np.isin(units, units[np.isin(files.digests, self.seen[split])]) for split in SPLITS[:2]
+        )
         in_train, in_val, in_test = (files.splits == split for split in SPLITS)
         files.reject(
             "Test images that the run has learnt from", in_test & (trained_on | validated_on)

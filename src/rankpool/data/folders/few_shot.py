@@ -44,6 +44,7 @@ class FewShotFolder(FolderData, FewShotData):
             count = min(max(n_way, round(fractions[split] * len(train))), room)
             files.splits[_of_classes(files, set(rest[:count]))] = split
             rest = rest[count:]
+        files.separate_groups()
         return tuple(sorted(set(files.names[files.used()])))
 
     def divide_for_scoring(self, files: Files, trained: DataSpec) -> tuple[str, ...]:
@@ -57,6 +58,7 @@ class FewShotFolder(FolderData, FewShotData):
         files.reject("Images of test classes that the run has learnt from", in_test & seen)
         files.splits[in_train & validated_on & ~trained_on] = UNUSED if in_val.any() else "val"
         files.splits[in_train & ~seen] = UNUSED if in_test.any() else "test"
+        files.separate_groups()
         if "test" not in files.splits:
             raise InputError(f"{self.root} has no class that the run has not learnt from")
         return tuple(sorted(set(files.names[files.used()])))

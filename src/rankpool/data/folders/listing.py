@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from rankpool.data.folders.progress import progress
 from rankpool.errors import InputError
 
 SPLIT_NAMES = {
@@ -66,7 +67,7 @@ def find_images(root: Path, findings: Findings) -> list[ImageFile]:
     """The images under `root`, in the order of their names. Links are followed."""
     if not root.is_dir():
         raise InputError(f"{root} is not a folder" if root.exists() else f"{root} does not exist")
-    return list(_walk(str(root), (), {root.resolve()}, findings))
+    return list(progress(_walk(str(root), (), {root.resolve()}, findings), "Listing images"))
 
 
 def _walk(
@@ -107,6 +108,7 @@ class Example(NamedTuple):
     path: str
     label: str
     split: str
+    group: str = ""
 
 
 def find_examples(root: Path, findings: Findings) -> list[Example]:

@@ -6,21 +6,33 @@ import math
 import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from rankpool.data.decode import decode_and_identify, decode_image
+from rankpool.data.decode import (
+    Shape,
+    convert_image,
+    decode_and_identify,
+    decode_image,
+    with_channels,
+)
 from rankpool.data.folders.listing import Findings, as_text
-from rankpool.data.images import ImageSet, send
+from rankpool.data.folders.store import PixelFile
+from rankpool.data.framing import Resize
+from rankpool.data.images import ImageSet, TensorImages, send
 from rankpool.errors import InputError
 
-Shape = tuple[int, int, int]
+# A file's path, or an image that is already in memory.
+Item = str | Image.Image | np.ndarray
 
 # Files that a worker decodes at once: enough to hide the cost of handing them over.
 PIECE = 64
@@ -33,19 +45,24 @@ class Decoded(NamedTuple):
     errors: list[str]  # why each file is unreadable, or ""
 
 
-def _decode_piece(paths: list[str], shape: Shape, identify: bool, deep: bool) -> Decoded:
+def _decode_piece(
+    paths: list[Item], shape: Shape, identify: bool, deep: bool, resize: Resize
+) -> Decoded:
     pixels, digests = [np.zeros(shape, np.uint8)] * len(paths), np.zeros((len(paths), 2), np.int64)
     errors = [""] * len(paths)
     for index, path in enumerate(paths):
         try:
+            if not isinstance(path, str):
+                pixels[index] = convert_image(path, shape, deep, resize)
+                continue
             with Path(path).open("rb") as file:
                 if identify:
-                    pixels[index], of_pixels = decode_and_identify(file, *shape, deep)
+                    pixels[index], of_pixels = decode_and_identify(file, *shape, deep, resize)
                     file.seek(0)
                     of_bytes = hashlib.file_digest(file, "sha256").digest()[:8]
                     digests[index] = of_pixels, int.from_bytes(of_bytes, signed=True)
                 else:
-                    pixels[index] = decode_image(file, *shape, deep)
+                    pixels[index] = decode_image(file, *shape, deep, resize)
         except (OSError, ValueError) as error:
             errors[index] = getattr(error, "strerror", None) or str(error) or "it is damaged"
     return Decoded(np.stack(pixels) if paths else np.empty((0, *shape), np.uint8), digests, errors)
@@ -61,12 +78,13 @@ def _worker_count(wanted: int | None, files: int) -> int:
 
 
 def decode_files(
-    paths: Sequence[str],
+    paths: Sequence[Item],
     chunks: Sequence[Tensor],
     shape: Shape,
     workers: int | None,
     identify: bool = False,
     deep: bool = False,
+    resize: Resize = "stretch",
 ) -> Iterator[Decoded]:
     """Yield the files of each chunk of indices. Workers keep a few pieces ahead."""
     files: Any = paths
@@ -75,7 +93,9 @@ def decode_files(
             files,
             batch_sampler=(piece.tolist() for chunk in chunks for piece in chunk.split(PIECE)),
             # Arrays come back through a pipe. Tensors would need /dev/shm, often tiny in Docker.
-            collate_fn=partial(_decode_piece, shape=shape, identify=identify, deep=deep),
+            collate_fn=partial(
+                _decode_piece, shape=shape, identify=identify, deep=deep, resize=resize
+            ),
             num_workers=_worker_count(workers, sum(map(len, chunks))),
             generator=torch.Generator(),  # or it would draw from the one that dropout uses
         )
@@ -86,26 +106,54 @@ def decode_files(
         yield Decoded(np.concatenate(pixels), np.concatenate(digests), [*itertools.chain(*errors)])
 
 
+@dataclass(eq=False)
 class FileImages(ImageSet):
-    """Images that are decoded from their files whenever they are read."""
+    """Images that are read when they are due: from a pixel file or, without it, from their own.
 
-    def __init__(
-        self,
-        paths: Sequence[str],
-        labels: Tensor,
-        shape: Shape,
-        workers: int | None = None,
-        deep: bool = False,
-    ) -> None:
-        self.paths, self.labels, self.shape, self.workers = paths, labels, shape, workers
-        self.deep = deep
+    Attributes:
+        places: Of each image, in the pixel file.
+    """
+
+    paths: Any
+    labels: Tensor
+    places: np.ndarray
+    shape: Shape
+    resize: Resize
+    workers: int | None
+    pixel_file: PixelFile | None
+    deep: bool = False
 
     def subset(self, indices: Tensor) -> "FileImages":
-        paths = [self.paths[index] for index in indices.tolist()]
-        return FileImages(paths, self.labels[indices], self.shape, self.workers, self.deep)
+        chosen = indices.numpy()
+        return replace(
+            self, paths=self.paths[chosen], labels=self.labels[indices], places=self.places[chosen]
+        )
+
+    def in_memory(self) -> TensorImages:
+        pixels = torch.empty(len(self), *self.shape, dtype=self.dtype)
+        chunks = torch.arange(len(self)).split(PIECE)
+        for chunk, part in zip(chunks, self.read(chunks, pixels.device), strict=True):
+            pixels[chunk] = part
+        return TensorImages(pixels, self.labels, self.deep)
 
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
-        decoded = decode_files(self.paths, chunks, self.shape, self.workers, deep=self.deep)
+        done = 0
+        if stored := self.pixel_file:
+            shape = (*stored.size, int(stored.pieces[:, 1].max()))
+            # If the file has gone, decoding gives the same pixels.
+            with suppress(OSError), stored.opened() as file:
+                for chunk in chunks:
+                    pixels = np.empty((len(chunk), *shape), np.float32 if self.deep else np.uint8)
+                    stored.read(file, self.places[chunk.numpy()].tolist(), pixels)
+                    done += 1
+                    yield send(torch.from_numpy(with_channels(pixels, self.shape[2])), device)
+        if rest := chunks[done:]:
+            yield from self._decode(rest, device)
+
+    def _decode(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+        decoded = decode_files(
+            self.paths, chunks, self.shape, self.workers, deep=self.deep, resize=self.resize
+        )
         for chunk, (pixels, _, errors) in zip(chunks, decoded, strict=True):
             findings = Findings()
             for index, error in zip(chunk.tolist(), errors, strict=True):
