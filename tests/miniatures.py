@@ -2,10 +2,12 @@
 
 import gzip
 import pickle
+import shutil
 import struct
 
 import numpy as np
 from PIL import Image
+from scipy.io import savemat
 
 # Flags that make the `omniglot` experiment fit the miniature.
 OMNIGLOT_FLAGS = [
@@ -58,6 +60,27 @@ def write_omniglot(root):
             for drawing in range(4):
                 strokes = np.kron(shape ^ (rng.random((7, 7)) < 0.1), np.ones((15, 15), bool))
                 Image.fromarray(strokes).save(folder / f"{character:04}_{drawing:02}.png")
+
+
+def write_downloads(folder, unpacked):
+    """What the servers of CIFAR-100, SVHN and STL-10 hold, with 60 training and 21 test images."""
+    cifar, stl = unpacked / "cifar-100-python", unpacked / "stl10_binary"
+    cifar.mkdir(parents=True)
+    stl.mkdir()
+    for part, count in {"train": 60, "test": 21}.items():
+        pixels, labels = labelled_images(count, 32, 3, seed=count)
+        batch = {"data": pixels.reshape(count, -1), "fine_labels": labels.tolist()}
+        (cifar / part).write_bytes(pickle.dumps(batch))
+        digits = np.where(labels == 0, 10, labels)[:, None]
+        savemat(folder / f"{part}_32x32.mat", {"X": pixels.transpose(2, 3, 1, 0), "y": digits})
+        pixels, labels = labelled_images(count, 96, 3, seed=count)
+        (stl / f"{part}_X.bin").write_bytes(pixels.swapaxes(2, 3).tobytes())
+        (stl / f"{part}_y.bin").write_bytes(bytes((labels + 1).tolist()))
+    (cifar / "meta").write_bytes(pickle.dumps({"fine_label_names": [f"c{n}" for n in range(100)]}))
+    (stl / "unlabeled_X.bin").touch()
+    (stl / "class_names.txt").write_text("\n".join("abcdefghij"))
+    for path in (cifar, stl):
+        shutil.make_archive(folder / path.name, "gztar", unpacked, path.name)
 
 
 def write_all(root):

@@ -15,9 +15,12 @@ import pytest
 import torch
 from torchvision import datasets
 
+from rankpool import data
 from rankpool.data import CIFAR10, FashionMNIST, Omniglot, cache, download
 from rankpool.errors import InputError
-from tests.miniatures import labelled_images
+from rankpool.runs.building import create_data
+from tests.helpers import resolved
+from tests.miniatures import labelled_images, write_downloads
 
 SOURCES = {
     "fashion": FashionMNIST,
@@ -57,6 +60,38 @@ def mirror(data_root, tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield served
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    folders = tmp_path_factory.mktemp("downloads"), tmp_path_factory.mktemp("unpacked")
+    write_downloads(*folders)
+    return folders
+
+
+@pytest.fixture
+def full_mirror(mirror, downloads, monkeypatch):
+    """It also stands in for the servers of the data sets that torchvision's classes fetch."""
+    shutil.copytree(downloads[0], mirror, dirs_exist_ok=True)
+    url = datasets.FashionMNIST.mirrors[0]
+
+    def md5(path):
+        return hashlib.md5(path.read_bytes()).hexdigest()
+
+    for kind in (datasets.MNIST, datasets.KMNIST):
+        monkeypatch.setattr(kind, "mirrors", [url])
+        monkeypatch.setattr(kind, "resources", datasets.FashionMNIST.resources)
+    for kind in (datasets.CIFAR100, datasets.STL10):
+        monkeypatch.setattr(kind, "url", url + kind.filename)
+        monkeypatch.setattr(kind, "tgz_md5", md5(mirror / kind.filename))
+        for files in ("train_list", "test_list"):
+            own = [[n, md5(downloads[1] / kind.base_folder / n)] for n, _ in getattr(kind, files)]
+            monkeypatch.setattr(kind, files, own)
+    monkeypatch.setitem(datasets.CIFAR100.meta, "md5", None)
+    names = {split: f"{split}_32x32.mat" for split in ("train", "test")}
+    addresses = {split: [url + name, name, md5(mirror / name)] for split, name in names.items()}
+    monkeypatch.setattr(datasets.SVHN, "split_list", addresses)
+    return mirror
 
 
 @pytest.fixture
@@ -116,6 +151,53 @@ def test_ranks_that_start_together_download_once(mirror, tmp_path, monkeypatch):
     with ThreadPoolExecutor(3) as ranks:
         list(ranks.map(obtain, range(3)))
     assert len(requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "side", "channels", "third_class"),
+    [
+        ("MNIST", 28, 1, "2 - two"),
+        ("KMNIST", 28, 1, "su"),
+        ("CIFAR100", 32, 3, "c2"),
+        ("SVHN", 32, 3, "2"),
+        ("STL10", 96, 3, "c"),
+    ],
+)
+def test_torchvisions_sets_come_by_name(name, side, channels, third_class, full_mirror, tmp_path):
+    pixels, labels = labelled_images(21, side, channels, seed=21)
+    for _ in range(2):
+        splits = create_data(resolved(f"--data={name}", f"--data.root={tmp_path / 'new'}")).load()
+        np.testing.assert_array_equal(splits.test.pixels.permute(0, 3, 1, 2), pixels)
+        np.testing.assert_array_equal(splits.test.labels, labels)
+        assert (len(splits.train), len(splits.val), splits.classes[2]) == (50, 10, third_class)
+        shutil.rmtree(full_mirror, ignore_errors=True)
+
+
+def test_torchvisions_files_are_read_again_only_once_changed(full_mirror, tmp_path, monkeypatch):
+    data.MNIST(root=tmp_path).load()  # this one downloads
+    data.MNIST(root=tmp_path).load()
+    with monkeypatch.context() as patch:
+        patch.delattr(datasets.MNIST, "__getitem__")
+        assert len(data.MNIST(root=tmp_path).load().test) == 21
+    assert data.MNIST(root=tmp_path, image_size=14).load().test.shape == (14, 14, 1)
+    os.truncate(tmp_path / "MNIST/raw/t10k-images-idx3-ubyte", 60)
+    with pytest.raises(InputError, match=f"Delete any damaged copy at {tmp_path}/MNIST/raw"):
+        data.MNIST(root=tmp_path).load()
+
+
+def test_a_failed_download_by_torchvision_is_a_sentence(full_mirror, tmp_path):
+    shutil.rmtree(full_mirror)
+    with pytest.raises(InputError, match=r"404.*point --data.root"):
+        data.SVHN(root=tmp_path).load()
+
+
+def test_ranks_let_torchvision_download_once(full_mirror, tmp_path, monkeypatch):
+    requests = answer(monkeypatch, delay=0.02)
+    data.CIFAR100(root=tmp_path / "alone").datasets()
+    alone = len(requests)
+    with ThreadPoolExecutor(3) as ranks:
+        list(ranks.map(lambda _: data.CIFAR100(root=tmp_path / "shared").datasets(), range(3)))
+    assert len(requests) == 2 * alone
 
 
 @pytest.mark.parametrize("name", ["cifar-10-python.tar.gz", "images_background.zip"])

@@ -12,6 +12,7 @@ NARROW = {
     "lenet": {},
     "conv4": {"width": 4},
     "resnet18": {"width": 2},
+    "resnet9": {"width": 2},
 }
 
 
@@ -36,6 +37,7 @@ def test_every_network_takes_every_pooling(pool):
 def test_sizes_are_the_published_ones():
     assert count(build("resnet18", "strided")) == 11_173_962
     assert count(build("lenet", "max")) == 62_006
+    assert count(build("resnet9", "max")) == 6_573_130
     encoder = build("conv4", "max", size=(28, 28), outputs=None)
     assert encoder(torch.randn(2, 3, 28, 28)).shape == (2, 64)
 

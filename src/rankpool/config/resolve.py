@@ -178,6 +178,10 @@ def _refuse_ignored(given: list[Settings], config: Config) -> None:
         ".Digits"
     ):
         root = Path(config.flat["data.root"])
+        if root.suffix.lower() == ".npz":
+            raise InputError(
+                f"To train on {root} and not the built-in digits, use --config arrays."
+            )
         files = (path for pattern in ("*/*", "*/*/*") for path in root.glob(pattern))
         if any(path.suffix.lower() in IMAGE_SUFFIXES for path in files):
             raise InputError(

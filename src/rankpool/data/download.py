@@ -33,7 +33,7 @@ def download(url: str, path: Path, md5: str) -> None:
     if _is_whole(path, md5):
         return
     try:
-        with _one_process(path):
+        with one_process(path):
             if not _is_whole(path, md5):
                 _fetch_patiently(url, path, md5)
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -45,7 +45,7 @@ def download(url: str, path: Path, md5: str) -> None:
 
 
 @contextmanager
-def _one_process(path: Path) -> Iterator[None]:
+def one_process(path: Path) -> Iterator[None]:
     """Make the other ranks and runs that need `path` wait for the first."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_name(f".{path.name}.lock")
@@ -115,7 +115,7 @@ def _fetch(url: str, path: Path, md5: str) -> None:
 
 def extract(archive: Path, folder: Path) -> None:
     """Unpack an archive whose top-level folder has the name of `folder`, all or nothing."""
-    with _one_process(folder):
+    with one_process(folder):
         if folder.is_dir():  # another process was first
             return
         with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder.parent) as scratch:

@@ -48,7 +48,7 @@ class ImageSet(ABC):
         """A number for each image, equal where the pixels are."""
         size = max(1, STATISTICS_BYTES // math.prod(self.shape))
         chunks = self.read(torch.arange(len(self)).split(size), torch.device("cpu"))
-        return np.array([pixel_digest(x) for chunk in chunks for x in chunk.numpy()], np.int64)
+        return np.concatenate([pixel_digests(chunk.numpy()) for chunk in chunks])
 
     def is_constant(self) -> bool:
         """Whether there are several images, and all are the same."""
@@ -113,6 +113,9 @@ class TensorImages(ImageSet):
     def subset(self, indices: Tensor) -> "TensorImages":
         return TensorImages(self.pixels.index_select(0, indices), self.labels[indices], self.deep)
 
+    def digests(self) -> np.ndarray:
+        return pixel_digests(self.pixels.numpy()) if self.pixels.is_cpu else super().digests()
+
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
         if self.pixels.is_cpu and device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(device)
@@ -123,9 +126,17 @@ class TensorImages(ImageSet):
 
 
 def pixel_digest(pixels: np.ndarray) -> int:
-    digest = hashlib.sha256(repr(pixels.shape).encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8], signed=True)
+    return int(pixel_digests(pixels[None])[0])
+
+
+def pixel_digests(images: np.ndarray) -> np.ndarray:
+    """The first 64 bits of the SHA-256 of each image's shape and values."""
+    start, digests = hashlib.sha256(repr(images.shape[1:]).encode()), bytearray()
+    for pixels in np.ascontiguousarray(images):
+        digest = start.copy()
+        digest.update(pixels)
+        digests += digest.digest()[:8]
+    return np.frombuffer(digests, ">i8").astype(np.int64)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""The CIFAR form of ResNet-18 (He et al., 2016)."""
+"""The CIFAR form of ResNet-18 (He et al., 2016), and a ResNet-9 after David Page's (2018)."""
 
 from collections import OrderedDict
 
@@ -43,8 +43,6 @@ def resnet18(blueprint: Blueprint, width: int = 64) -> nn.Module:
     check_count("width", width)
     strided = blueprint.pools.window_name(usual="strided") == "strided"
     height, across = (-(-side // 8) if strided else side // 8 for side in blueprint.size)
-    if not height or not across:
-        raise InputError("resnet18 needs images of 8x8 or more, not {}x{}".format(*blueprint.size))
     layers: OrderedDict[str, nn.Module] = OrderedDict(
         conv=nn.Conv2d(blueprint.channels, width, 3, padding=1, bias=False),
         norm=nn.BatchNorm2d(width),
@@ -55,7 +53,45 @@ def resnet18(blueprint: Blueprint, width: int = 64) -> nn.Module:
         first = Block(width, 2 * width, None if strided else blueprint.pools)
         width *= 2
         layers[f"stage{stage}"] = nn.Sequential(first, Block(width, width))
-    layers["pool"] = blueprint.pools.final(width, (height, across))
+    return _finish(layers, blueprint, width, (height, across))
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return x + super().forward(x)
+
+
+def _unit(inputs: int, width: int, pools: PoolFactory | None = None) -> nn.Module:
+    """Pooling comes before the norm and the ReLU, which then have a quarter of the work."""
+    layers: OrderedDict[str, nn.Module] = OrderedDict(
+        conv=nn.Conv2d(inputs, width, 3, padding=1, bias=False)
+    )
+    if pools:
+        layers["pool"] = pools.halving(width)
+    layers.update(norm=nn.BatchNorm2d(width), relu=nn.ReLU(inplace=True))
+    return nn.Sequential(layers)
+
+
+@register_network("resnet9")
+def resnet9(blueprint: Blueprint, width: int = 64) -> nn.Module:
+    """A stem, then three stages that pool. The first and the last add a residual pair."""
+    check_count("width", width)
+    layers: OrderedDict[str, nn.Module] = OrderedDict(stem=_unit(blueprint.channels, width))
+    for stage in (1, 2, 3):
+        layers[f"stage{stage}"] = _unit(width, 2 * width, blueprint.pools)
+        width *= 2
+        if stage != 2:
+            layers[f"residual{stage}"] = Residual(_unit(width, width), _unit(width, width))
+    return _finish(layers, blueprint, width, (blueprint.size[0] // 8, blueprint.size[1] // 8))
+
+
+def _finish(
+    layers: OrderedDict[str, nn.Module], blueprint: Blueprint, width: int, size: tuple[int, int]
+) -> nn.Module:
+    """Add the global pool, for a map of this size, and the classifier."""
+    if not min(size):
+        raise InputError("A ResNet needs images of 8x8 or more, not {}x{}".format(*blueprint.size))
+    layers["pool"] = blueprint.pools.final(width, size)
     layers["flatten"] = nn.Flatten()
     if blueprint.outputs is not None:
         layers["classifier"] = nn.Linear(width, blueprint.outputs)

@@ -1,0 +1,1 @@
+"""Any map-style `Dataset` of images, and arrays, as our data."""
