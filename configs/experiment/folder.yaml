@@ -1,10 +1,11 @@
 # rankpool fit --config folder --data.root photos/
 # Your own images, a folder for each class, on a narrow ResNet-18 that takes any image size.
-# For a pretrained one: --model.network=timm/resnet18.a1_in1k --model.network_options.pretrained=true
+# For a pretrained network, see the experiment finetune.
 model:
   network: resnet18
   network_options:
     width: 16
+  backbone_lr: auto # a tenth of the rate, if the network is pretrained
 data:
   class_path: ImageFolder
   init_args:

@@ -5,6 +5,7 @@ model:
   class_path: MatchingNetwork
   init_args:
     network: conv4
+    backbone_lr: auto # a tenth of the rate, if the network is pretrained
 data:
   class_path: FewShotFolder
   init_args:

@@ -69,6 +69,16 @@ def test_exif_rotation_is_undone(kind):
     np.testing.assert_allclose(decode_image(file, 16, 32, 1)[..., 0].astype(int), upright, atol=2)
 
 
+@pytest.mark.parametrize("turns", [0, 1])
+def test_a_crop_keeps_the_middle_and_padding_keeps_everything(turns):
+    pixels = np.rot90(np.asarray(COLOUR), turns)
+    file = saved(Image.fromarray(pixels))
+    cropped = np.rot90(decode_image(file, 12, 12, 3, resize="crop"), -turns)
+    np.testing.assert_array_equal(cropped, np.asarray(COLOUR)[:, 4:16])
+    padded = np.rot90(decode_image(file, 20, 20, 3, resize="pad"), -turns)
+    np.testing.assert_array_equal(padded, np.pad(COLOUR, [(4, 4), (0, 0), (0, 0)]))
+
+
 def test_many_images_turn_grey_as_one_does():
     grey = with_channels(np.stack([COLOUR, COLOUR]), 1)
     np.testing.assert_array_equal(grey[1], decode_image(saved(COLOUR), 12, 20, 1))

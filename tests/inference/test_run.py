@@ -7,9 +7,11 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 
 import rankpool
 from rankpool.cli import main
@@ -93,6 +95,39 @@ def test_bad_files_are_reported_together_or_left_without_a_label(run, tmp_path, 
     assert good[0].endswith(r"caf\udce9.png")
     assert good[1].lstrip("'") in CLASSES
     assert bad == [str(tmp_path / "b.png"), "", ""]
+
+
+def test_images_in_memory_are_labelled_as_their_files_are(run, tmp_path):
+    files = sorted(write_classes(tmp_path, CLASSES, 2, size=(21, 13)).glob("*/*"))
+    loaded, pixels = rankpool.load_run(run), np.stack([Image.open(path) for path in files])
+    expected = [row.confidence for row in loaded.predictions(files)]
+    turned = Image.fromarray(pixels[0]).transpose(Image.Transpose.ROTATE_90)
+    turned.getexif()[0x0112] = 6
+    turned.save(tmp_path / "turned.png", exif=turned.getexif())
+    turned = Image.open(tmp_path / "turned.png")
+    for images in (
+        [Image.open(path) for path in files],
+        pixels,
+        pixels.astype(np.uint16) * 257,
+        torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255,
+        np.array(files),
+        [turned, files[1], pixels[2], np.dstack([pixels[3], np.full((21, 13), 255, "u1")])],
+        pixels[0],
+        turned,
+    ):
+        found = [row.confidence for row in loaded.predictions(images)]
+        assert found
+        assert found == pytest.approx(expected[: len(found)], abs=1e-6)
+    assert turned.size == (21, 13)
+
+    for images, message in [
+        ([pixels[0], pixels[1] * 1.0], "image 1: its values are not within 0 to 1"),
+        (pixels.astype(int), "int64 has no known scale"),
+        (pixels[..., 0], "neither an image nor a batch"),
+        (pixels.tolist(), "a path, a PIL image or an array"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            loaded.predict(images)
 
 
 def test_what_cannot_be_labelled_is_refused(run, tmp_path):

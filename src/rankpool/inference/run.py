@@ -262,10 +262,13 @@ def _array_images(array: np.ndarray | Tensor, channels: int) -> list[np.ndarray]
     """The images (H, W, C) of an array that holds one or many."""
     array = array.numpy(force=True) if isinstance(array, Tensor) else array
     shape, counts = array.shape, (channels, 1, 3, 4)
-    if array.ndim == 2:
-        array = array[..., None]
-    elif array.ndim == 3 and channels == 1 and shape[2] not in counts:  # many grey images
-        array = array[..., None]
+    many_grey = array.ndim == 3 and channels == 1 and shape[2] not in counts
+    if many_grey and shape[0] == 3:
+        raise InputError(
+            f"An array of {shape} may be one colour image or three grey ones. "
+            "Give (images, height, width, channels)."
+        )
+    array = array[..., None] if array.ndim == 2 or many_grey else array
     array = array[None] if array.ndim == 3 else array
     for count in counts if array.ndim == 4 else ():
         if array.shape[3] == count:

@@ -146,13 +146,18 @@ class FileImages(ImageSet):
                     pixels = np.empty((len(chunk), *shape), np.float32 if self.deep else np.uint8)
                     stored.read(file, self.places[chunk.numpy()].tolist(), pixels)
                     done += 1
-                    yield send(torch.from_numpy(with_channels(pixels, self.shape[2])), device)
+                    yield self._sent(pixels, device)
         if rest := chunks[done:]:
             yield from self._decode(rest, device)
 
+    def _sent(self, pixels: np.ndarray, device: torch.device) -> Tensor:
+        pixels = pixels.astype(np.float32, copy=False) if self.deep else pixels
+        return send(torch.from_numpy(with_channels(pixels, self.shape[2])), device)
+
     def _decode(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
+        shape = (*self.shape[:2], 3)  # as for the pixel file, so that grey is rounded alike
         decoded = decode_files(
-            self.paths, chunks, self.shape, self.workers, deep=self.deep, resize=self.resize
+            self.paths, chunks, shape, self.workers, False, self.deep, self.resize
         )
         for chunk, (pixels, _, errors) in zip(chunks, decoded, strict=True):
             findings = Findings()
@@ -161,4 +166,4 @@ class FileImages(ImageSet):
                     findings.unreadable(self.paths[index], error)
             if findings.problems:
                 raise InputError(f"Files changed during the run.\n{as_text(findings.problems)}")
-            yield send(torch.from_numpy(pixels), device).to(self.dtype)
+            yield self._sent(pixels, device)

@@ -71,35 +71,29 @@ def _rows(table: Path) -> Iterator[tuple[int, dict[str, str]]]:
     except UnicodeError:
         raise InputError(f"{table} is not UTF-8 text. Save it as CSV UTF-8.") from None
     start, separator = _header(table, lines)
-
-    def too_long(cells: list[str]) -> list[str]:
-        if any(cell.strip() for cell in cells[width:]):
-            raise InputError(
-                f"In {table}, a row has more cells than the header: {separator.join(cells)}\n"
-                f"Put quotes around text that holds {separator!r}."
-            )
-        return cells[:width]
-
-    def read(text: str, **options: object) -> pd.DataFrame:
-        return pd.read_csv(
-            io.StringIO(text),
+    try:
+        cells = pd.read_csv(
+            io.StringIO("\n".join([""] * start + lines[start:])),
             sep=separator,
-            header=None,
+            names=range(1 + max(line.count(separator) for line in lines)),
             dtype=str,
             keep_default_na=False,  # a class may be called NA or None
             skip_blank_lines=False,
             skipinitialspace=True,
-            engine="python",
-            **options,
         ).fillna("")
-
-    names = [name.strip().lower() for name in read(lines[start]).iloc[0]]
-    width = len(names)
+    except pd.errors.ParserError as error:
+        raise InputError(f"{table} may have a quote that is not closed. {error}") from None
+    header, *body = cells.iloc[start:].to_numpy().tolist()
+    names = [name.strip().lower() for name in header]
     if repeated := [name for name in COLUMNS if names.count(name) > 1]:
         raise InputError(f"{table} has two columns called {repeated[0]}")
-    body = read("\n".join(lines[start:]), on_bad_lines=too_long).iloc[1:]
-    for number, cells in enumerate(body.itertuples(index=False), start + 2):
-        by_name = dict(zip(names, cells, strict=True))
+    for number, values in enumerate(body, start + 2):
+        if "".join(values[lines[start].count(separator) + 1 :]).strip():
+            raise InputError(
+                f"In {table}, row {number} has more cells than the header. "
+                f"Put quotes around text that holds {separator!r}."
+            )
+        by_name = dict(zip(names, values, strict=True))
         row = {name: _composed(by_name.get(name, "").strip()) for name in COLUMNS}
         if any(row.values()):
             yield number, row
