@@ -5,11 +5,14 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
+from rankpool.cli import main
 from rankpool.data import ClassificationData, Digits, Omniglot, Splits, TensorImages, augment
 from rankpool.errors import InputError
 from rankpool.runs.building import create_data
 from tests.data.test_batches import Numbered, attach
-from tests.helpers import resolved
+from tests.helpers import QUICK, assert_same_run, fit, resolved
+from tests.probes import CODE, STOP, WATCH
+from tests.runs.test_resume import crash
 
 RECIPE = {"mixup": 0.4, "cutmix": 1.0, "erase": 0.5, "transform": v2.RandAugment()}
 PARTS = [{name: value} for name, value in RECIPE.items()]
@@ -172,6 +175,20 @@ def test_transforms_by_name_are_saved_whole(flags):
 def test_what_cannot_work_is_refused_at_set_up(flags, message):
     with pytest.raises(InputError, match=message):
         attach(create_data(resolved(*flags.split())))
+
+
+def test_a_recipe_resumes_exactly_and_gives_every_pooling_the_same_batches(tmp_path, monkeypatch):
+    monkeypatch.setenv("WATCH_FOLDER", str(tmp_path))
+    flags = [*QUICK, STOP, WATCH, "--data.transform=[RandomResizedCrop,RandAugment]"]
+    flags += ["--data.mixup=0.4", "--data.cutmix=1", "--data.erase=0.5", "--data.val_fraction=0.8"]
+    seen = []
+    for pool in ("avg", "stochastic"):  # the second draws from the global generator
+        fit(tmp_path / pool, *flags, f"--model.pool={pool}")
+        seen.append(torch.load(tmp_path / "rank0.pt")["images"])
+    torch.testing.assert_close(*seen, rtol=0, atol=0)
+    crash(tmp_path / "run", [*flags, "--model.pool=stochastic"], 2, monkeypatch)
+    main(["fit", *CODE, f"--resume={tmp_path / 'run'}"])
+    assert_same_run(tmp_path / "run", tmp_path / "stochastic")
 
 
 @pytest.mark.gpu

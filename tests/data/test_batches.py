@@ -33,6 +33,7 @@ def attach(data, epoch=0, rank=0, world_size=1, device="cpu"):
     strategy = SimpleNamespace(root_device=torch.device(device))
     data.trainer = SimpleNamespace(
         overfit_batches=0,
+        lightning_module=None,
         strategy=strategy,
         current_epoch=epoch,
         global_rank=rank,

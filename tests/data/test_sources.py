@@ -297,7 +297,7 @@ def test_cache_decodes_once_until_a_file_changes(tmp_path, monkeypatch):
     assert (read(), read()) == (3, 3)
     source.write_text("three")
     assert (read(), decoded) == (5, ["one", "three"])
-    (entry,) = (tmp_path / "cache").iterdir()
+    (entry,) = (tmp_path / "cache").glob("*.npz")
     os.truncate(entry, 100)
     assert read() == 5
 
