@@ -21,9 +21,11 @@ from rankpool.runs.process import run_conditions
 
 RECIPES: dict[str, dict[str, Any]] = {
     "none": {},
-    "`erase`": {"erase": 0.25},
     "`mixup`, `cutmix` and `erase`": {"mixup": 0.2, "cutmix": 1.0, "erase": 0.25},
     "`RandAugment`": {"transform": "RandAugment"},
+    "`RandAugment` inside `RandomApply`": {
+        "transform": {"class_path": "RandomApply", "transforms": ["RandAugment"], "p": 1}
+    },
     "`RandomResizedCrop`": {"transform": "RandomResizedCrop"},
     "`TrivialAugmentWide`": {"transform": "TrivialAugmentWide"},
     "`AutoAugment`": {"transform": "AutoAugment"},

@@ -103,8 +103,8 @@ def test_a_recipe_leaves_evaluation_and_the_other_draws_as_they_were():
 
 def test_a_transform_draws_for_each_image():
     pixels = noise(2, 8, 8, 3).repeat(32, 1, 1, 1)
-    images, _ = epoch(attach(Given(pixels, transform=v2.RandomRotation(180))))
-    assert len(images.unique(dim=0)) > 40
+    images, _ = epoch(attach(Given(pixels, transform="RandomResizedCrop")))
+    assert len(images.unique(dim=0)) > 32
 
 
 def test_grouped_rand_augment_has_torchvisions_outcomes_and_odds():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms import v2
 
+from rankpool.checks import check_choice
 from rankpool.classes import ClassConfig, build, is_class_config
 from rankpool.data.images import ImageSet
 from rankpool.data.spec import DataSpec
@@ -64,6 +65,9 @@ def _create(given: Any, size: tuple[int, int]) -> Any:
     """Build the transforms that are given as settings. A `size` is by default the images' own."""
     if isinstance(given, list | tuple):
         return v2.Compose([_create(item, size) for item in given])
+    if isinstance(given, str):
+        check_choice("transform", given, (name for name in vars(v2) if name[0].isupper()))
+        given = {"class_path": f"{v2.__name__}.{given}"}
     if not is_class_config(given):
         return given
     settings, supplied = given.get("init_args", {}), dict[str, Any]()
