@@ -54,7 +54,7 @@ def test_files_reach_the_network_as_timm_would_bring_them(tmp_path, capsys, size
             (tmp_path / split / name).mkdir(parents=True)
             image = picture(name, split, (size[0] // 4, size[1] // 4) if size[0] < 50 else (9, 9))
             image.resize(size[::-1]).save(tmp_path / split / name / "0.png")
-    print_once.cache_clear()
+    print_once.__wrapped__.cache_clear()
     data = suited(ImageFolder(root=str(tmp_path), normalization="model"))
     assert "input is 160x160" in capsys.readouterr().out
     assert data.splits.train.shape[:2] == stored

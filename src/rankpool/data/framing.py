@@ -51,7 +51,8 @@ def frame(images: Tensor, size: Size, resize: Resize, crop_fraction: float, blac
     inner = whole if resize == "stretch" else scaled((height, width), factor)
     if inner != (height, width):
         images = images if images.is_floating_point() else images.float()
-        images = F.interpolate(images, inner, mode="bicubic", antialias=factor < 1)
+        # With antialias this is Pillow's filter, and twice as fast when it enlarges.
+        images = F.interpolate(images, inner, mode="bicubic", antialias=True)
     # A positive margin is cut off, and a negative one is filled.
     top, left = (round((have - want) / 2) for have, want in zip(inner, size, strict=True))
     if min(inner[0] - size[0], inner[1] - size[1]) >= 0:

@@ -78,6 +78,7 @@ def test_faulty_rows_are_refused_together_or_skipped(root):
         (text([*ROWS[:-1], ("dog/009.png", "Dog")]), "row 22 has the label 'dog' and row 31"),
         (text([*ROWS, ("a", "b.png", "dog")]), "row 32 has more cells than the header"),
         (text([*ROWS[:5], ('"open', "dog"), *ROWS[5:]]), "quot"),
+        (text([("NA/000.png", '"N\nA"'), *ROWS[1:]]), r"row 2: N\\nA"),
         (text(header="path,label,Label"), "two columns called label"),
         (text([(*row, "tset") for row in ROWS], "path,label,split"), "row 2: tset"),
         (text([(*ROWS[0], "p1"), *ROWS[1:]], "path,label,group"), "row 3: no group"),

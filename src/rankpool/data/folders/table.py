@@ -41,12 +41,14 @@ def read_examples(table: Path, root: Path, findings: Findings) -> list[Example]:
         needed = [name for name in COLUMNS if name in {"path", "label", *filled}]
         if empty := [name for name in needed if not row[name]]:
             problem("Empty cells", f"row {number}: no {' and no '.join(empty)}")
+        elif printable(row["label"]) != row["label"]:
+            problem("Labels with control characters", f"row {number}: {row['label']}")
         elif not (split := SPLIT_NAMES.get(row["split"].lower() or "train")):
             problem("Splits other than train, val and test", f"row {number}: {row['split']}")
         elif not (path := files.find(row["path"])):
             problem(f"Files that are not in {root}", f"row {number}: {row['path']}")
         else:
-            example = Example(path, printable(row["label"]), split, row["group"].casefold())
+            example = Example(path, row["label"], split, row["group"].casefold())
             earlier, same = first.setdefault(path, (number, example))
             for name, one, other in zip(COLUMNS, same, example, strict=True):
                 if one != other:
