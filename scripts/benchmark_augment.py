@@ -30,7 +30,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "`TrivialAugmentWide`": {"transform": "TrivialAugmentWide"},
     "`AutoAugment`": {"transform": "AutoAugment"},
 }
-STEPS = 4  # batches are prepared two at a time, so every turn prepares as many as it uses
+STEPS = 16  # so many batches are drawn together, and every turn must pay for its own
 
 
 def training(settings: dict[str, Any]) -> Callable[[], None]:

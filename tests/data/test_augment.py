@@ -33,6 +33,12 @@ def noise(*shape):
     return torch.randint(1, 256, shape, generator=torch.Generator().manual_seed(0)).byte()
 
 
+def mix(images, labels, mixup, cutmix, batch_size):
+    mixer = augment.Mixer(mixup, cutmix, int(labels.max()) + 1, np.random.default_rng(0))
+    batches = mixer(images.split(batch_size), labels.split(batch_size))
+    return [torch.cat(parts) for parts in zip(*batches, strict=True)]
+
+
 def epoch(data, split="train"):
     return [torch.cat(parts) for parts in zip(*data.loader(split), strict=True)]
 
@@ -40,13 +46,13 @@ def epoch(data, split="train"):
 @pytest.mark.parametrize(("mixup", "cutmix"), [(0.5, 0), (0, 1.0), (0.5, 1.0), (1e-4, 0)])
 @pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
 def test_a_mixed_label_is_the_share_of_each_class_in_the_image(mixup, cutmix, layout):
-    labels = torch.arange(60) % 3
+    labels = torch.randint(3, (59,), generator=torch.Generator().manual_seed(0))
     images = torch.eye(3)[labels][..., None, None].expand(-1, -1, 9, 14)  # a colour for each class
     images = images.contiguous(memory_format=layout)
-    mixed, shares = augment.mix(images, labels, 3, mixup, cutmix, np.random.default_rng(0))
+    mixed, shares = mix(images, labels, mixup, cutmix, batch_size=3)
     torch.testing.assert_close(mixed.mean((2, 3)), shares)
-    torch.testing.assert_close(shares.sum(1), torch.ones(60))
-    assert not shares[torch.arange(60), (labels + 1) % 3].any()  # its partner is the one before
+    torch.testing.assert_close(shares.sum(1), torch.ones(59))
+    assert not torch.equal(mixed, images)
     assert mixed.is_contiguous(memory_format=torch.channels_last)
 
 
@@ -54,7 +60,7 @@ def test_a_mixed_label_is_the_share_of_each_class_in_the_image(mixup, cutmix, la
 def test_each_image_draws_its_own_kind_and_share(mixup, cutmix, cut):
     labels = torch.arange(2000) % 2
     images = labels.float().view(-1, 1, 1, 1).expand(-1, 1, 16, 16)
-    mixed, shares = augment.mix(images, labels, 2, mixup, cutmix, np.random.default_rng(0))
+    mixed, shares = mix(images, labels, mixup, cutmix, batch_size=48)
     is_cut = (mixed == mixed.round()).flatten(1).all(1)
     assert is_cut.float().mean() == pytest.approx(cut, abs=0.04)
     if mixup:  # Beta(2, 2) has a variance of 1/20

@@ -86,9 +86,9 @@ class ClassificationData(ImageData):
         return order[self.rank :: self.world_size][:count].contiguous()
 
     def _batches(self, split: Split, order: Tensor, size: int) -> Iterator[Batch]:
-        labels = send(getattr(self.splits, split).labels[order], self.device)
-        batches = map(Batch, self.prepared_images(split, order, size), labels.split(size))
+        labels = send(getattr(self.splits, split).labels[order], self.device).split(size)
+        images = self.prepared_images(split, order, size)
         if split != "train" or not (self.mixup or self.cutmix):
-            return batches
-        classes, rng = len(self.spec.classes), self.stream("mix")
-        return (Batch(*augment.mix(*b, classes, self.mixup, self.cutmix, rng)) for b in batches)
+            return map(Batch, images, labels)
+        mixer = augment.Mixer(self.mixup, self.cutmix, len(self.spec.classes), self.stream("mix"))
+        return map(Batch._make, mixer(images, labels))

@@ -4,6 +4,8 @@ All three work inside a box, which for mixup is the whole image. The boxes are d
 so a GPU is never asked for a value.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from rankpool.data.images import send
 # Of an erased box, as in torchvision: its share of the image, and its height over its width.
 ERASED_AREA = (0.02, 0.33)
 ERASED_LOG_ASPECT = (np.log(0.3), np.log(3.3))
+# For one batch, drawing costs as much as mixing.
+BATCHES_DRAWN_TOGETHER = 16
 
 
 def erase(images: Tensor, probability: float, rng: np.random.Generator) -> Tensor:
@@ -25,53 +29,77 @@ def erase(images: Tensor, probability: float, rng: np.random.Generator) -> Tenso
     aspect = np.exp(rng.uniform(*ERASED_LOG_ASPECT, (len(chosen), 1)) * [1, -1])
     sides = np.sqrt(area * aspect).round().clip(1, size)
     starts = np.floor(rng.random(sides.shape) * (size - sides + 1))
-    pixels, places = images.permute(0, 2, 3, 1), send(torch.from_numpy(chosen), images.device)
-    removed = _boxes(images, starts, starts + sides, -1.0).mul_(pixels.index_select(0, places))
-    return pixels.index_add_(0, places, removed).permute(0, 3, 1, 2)
+    rows, columns = _boxes(images, starts, starts + sides, -1.0)
+    values, places = _as_rows(images), send(torch.from_numpy(chosen), images.device)
+    removed = values.index_select(0, places).mul_(rows).mul_(columns)
+    return _as_images(values.index_add_(0, places, removed), images)
 
 
-def mix(
-    images: Tensor,
-    labels: Tensor,
-    classes: int,
-    mixup: float,
-    cutmix: float,
-    rng: np.random.Generator,
-) -> tuple[Tensor, Tensor]:
-    """Mix each image with the one before it, and return labels (N, classes) that sum to 1.
+@dataclass
+class Mixer:
+    """Mixes each image with the one before it in its batch.
 
-    Args:
+    Attributes:
         mixup: The alpha of a blend of whole images (Zhang et al., 2018), or 0.
         cutmix: The alpha of a pasted box (Yun et al., 2019), or 0. With both, an image is as
             likely to get the one as the other.
     """
-    count, size = len(images), np.array(images.shape[2:])
-    cut = rng.random(count) < (0.5 if mixup and cutmix else bool(cutmix))
-    alphas = np.where(cut, cutmix, mixup)
-    shares = rng.beta(alphas, alphas)
-    sides = (np.sqrt(shares)[:, None] * size).round()
-    corners = rng.integers(size, size=(count, 2)) - sides // 2  # a box may reach over the edge
-    starts = np.where(cut[:, None], corners.clip(0), 0)
-    ends = np.where(cut[:, None], (corners + sides).clip(max=size), size)
-    opacity = np.where(cut, 1.0, shares)
-    pixels, mixed = images.permute(0, 2, 3, 1), _boxes(images, starts, ends, opacity[:, None])
-    for own, other in (np.s_[1:, :-1], np.s_[:1, -1:]):  # as with `roll`, without its copy
-        torch.lerp(pixels[own], pixels[other], mixed[own], out=mixed[own])
-    taken = _sent(opacity * ((ends - starts) / size).prod(1), images)
-    labels = F.one_hot(labels, classes).to(images.dtype)
-    return mixed.permute(0, 3, 1, 2), labels.lerp(labels.roll(1, 0), taken[:, None])
+
+    mixup: float
+    cutmix: float
+    classes: int
+    rng: np.random.Generator
+
+    def __call__(
+        self, batches: Iterator[Tensor], labels: tuple[Tensor, ...]
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each batch's mixed images, and labels (N, classes) that sum to 1."""
+        for index, images in enumerate(batches):
+            if index % BATCHES_DRAWN_TOGETHER == 0:
+                drawn = self._draw(images, labels[index : index + BATCHES_DRAWN_TOGETHER])
+            rows, columns, shares = next(drawn)
+            values, mixed = _as_rows(images), rows * columns
+            for own, other in (np.s_[1:, :-1], np.s_[:1, -1:]):  # as `roll`, without its copy
+                torch.lerp(values[own], values[other], mixed[own], out=mixed[own])
+            yield _as_images(mixed, images), shares
+
+    def _draw(self, like: Tensor, labels: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
+        """The boxes and the mixed labels of several batches."""
+        counts, size, rng = [len(part) for part in labels], np.array(like.shape[2:]), self.rng
+        cut = rng.random(sum(counts)) < (0.5 if self.mixup and self.cutmix else bool(self.cutmix))
+        alphas = np.where(cut, self.cutmix, self.mixup)
+        cut, shares = cut[:, None], rng.beta(alphas, alphas)[:, None]
+        sides = (np.sqrt(shares) * size).round()
+        corners = rng.integers(size, size=sides.shape) - sides // 2  # a box may reach over the edge
+        starts = np.where(cut, corners.clip(0), 0)
+        ends = np.where(cut, (corners + sides).clip(max=size), size)
+        opacity = np.where(cut, 1.0, shares)
+        taken = _sent(opacity * ((ends - starts) / size).prod(1, keepdims=True), like)
+        own, other = (
+            F.one_hot(torch.cat(parts), self.classes).to(like.dtype)
+            for parts in (labels, [part.roll(1) for part in labels])
+        )
+        drawn = (*_boxes(like, starts, ends, opacity), own.lerp(other, taken))
+        return zip(*(part.split(counts) for part in drawn), strict=True)
 
 
-def _boxes(images: Tensor, starts: np.ndarray, ends: np.ndarray, value: Any) -> Tensor:
-    """Masks (n, H, W, C) that are `value` (n, 1) from `starts` to `ends` (n, 2), and else 0."""
-    _, channels, height, width = images.shape
+def _as_rows(images: Tensor) -> Tensor:
+    """(N, H, W * C): whole rows of values vectorise where three channels would not."""
+    return images.permute(0, 2, 3, 1).flatten(2)
+
+
+def _as_images(values: Tensor, like: Tensor) -> Tensor:
+    return values.unflatten(2, (-1, like.shape[1])).permute(0, 3, 1, 2)
+
+
+def _boxes(like: Tensor, starts: np.ndarray, ends: np.ndarray, value: Any) -> tuple[Tensor, Tensor]:
+    """Factors (n, H, 1) and (n, 1, W * C) of masks that hold `value` from `starts` to `ends`."""
+    _, channels, height, width = like.shape
     rows, columns = (
         (starts[:, axis, None] <= places) & (places < ends[:, axis, None])
-        # Whole rows of values vectorise where three channels would not.
         for axis, places in enumerate([np.arange(height), np.arange(width).repeat(channels)])
     )
-    masks = _sent(rows * value, images)[:, :, None] * _sent(columns, images)[:, None]
-    return masks.unflatten(2, (width, channels))
+    return _sent(rows * value, like)[:, :, None], _sent(columns, like)[:, None]
 
 
 def _sent(values: np.ndarray, like: Tensor) -> Tensor:
