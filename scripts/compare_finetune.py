@@ -127,7 +127,7 @@ def main() -> None:
     add("--seeds", nargs="+", type=int, default=[0, 1, 2])
     add("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     add("--tuning", action="store_true", help="score spare training images, and no test image")
-    add("--rates", nargs=2, type=float, default=[1e-2, 1e-3], help="timm's head and backbone")
+    add("--rates", nargs=2, type=float, default=[5e-3, 5e-4], help="timm's head and backbone")
     add("--plain", type=Path, help=argparse.SUPPRESS)
     args, flags = parser.parse_known_args()
     if args.plain:

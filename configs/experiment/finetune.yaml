@@ -1,6 +1,6 @@
 # rankpool fit --config finetune --data.root photos/
 # Your own images on a pretrained ResNet-18, at its own size, with every class counting alike.
-# It needs timm. On a CPU, --data.image_size=64 is ten times as fast.
+# It needs timm. On a CPU, --data.image_size=64 is much faster.
 extends: folder
 model:
   network: timm/resnet18.a1_in1k

@@ -88,18 +88,18 @@ def decode_files(
 ) -> Iterator[Decoded]:
     """Yield the files of each chunk of indices. Workers keep a few pieces ahead."""
     files: Any = paths
-    pieces = iter(
-        DataLoader(
-            files,
-            batch_sampler=(piece.tolist() for chunk in chunks for piece in chunk.split(PIECE)),
-            # Arrays come back through a pipe. Tensors would need /dev/shm, often tiny in Docker.
-            collate_fn=partial(
-                _decode_piece, shape=shape, identify=identify, deep=deep, resize=resize
-            ),
-            num_workers=_worker_count(workers, sum(map(len, chunks))),
-            generator=torch.Generator(),  # or it would draw from the one that dropout uses
-        )
+    loader = DataLoader(
+        files,
+        batch_sampler=(piece.tolist() for chunk in chunks for piece in chunk.split(PIECE)),
+        # Arrays come back through a pipe. Tensors would need /dev/shm, often tiny in Docker.
+        collate_fn=partial(_decode_piece, shape=shape, identify=identify, deep=deep, resize=resize),
+        num_workers=_worker_count(workers, sum(map(len, chunks))),
+        generator=torch.Generator(),  # or it would draw from the one that dropout uses
     )
+    try:
+        pieces = iter(loader)
+    except OSError as error:  # which is not the cache's to pass over
+        raise InputError(f"Cannot start the processes that decode images: {error}") from error
     for chunk in chunks:
         parts = itertools.islice(pieces, max(1, math.ceil(len(chunk) / PIECE)))
         pixels, digests, errors = zip(*parts, strict=True)

@@ -60,7 +60,10 @@ def read_examples(table: Path, root: Path, findings: Findings) -> list[Example]:
     if unlisted := [path for path in files.images if path not in first]:
         findings.note(f"Images that {table.name} lacks", f"{len(unlisted):,}, as {unlisted[0]}")
     if not (kept := first.keys() - contradicted):
-        raise InputError(f"{table} names no image.\n{as_text(findings.problems)}".strip())
+        raise InputError(
+            f"{table} names no image in {root}. For class folders, set --data.labels=null.\n"
+            f"{as_text(findings.problems)}".strip()
+        )
     return [first[path][1] for path in sorted(kept, key=lambda path: Path(_composed(path)).parts)]
 
 
