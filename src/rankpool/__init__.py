@@ -1,6 +1,24 @@
-"""Adaptive Weighted Pooling for PyTorch. The names in `__init__.pyi` load on first use."""
+"""Adaptive Weighted Pooling for PyTorch. Names load on first use, and the layers need no Lightning."""
 
-import lazy_loader
+import importlib
+import re
+from pathlib import Path
+from typing import Any
 
 __version__ = "0.1.0"
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+# The stub lists the names for type checkers, and so for us.
+_STUB = Path(__file__).with_suffix(".pyi").read_text()
+_HOMES = {name: home for home, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name] == ".":
+        return importlib.import_module(f".{name}", __name__)
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

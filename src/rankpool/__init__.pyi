@@ -1,4 +1,5 @@
 from . import functional as functional
+from . import testing as testing
 from .api import fit as fit
 from .api import study as study
 from .inference.run import load_run as load_run

@@ -19,6 +19,9 @@ _SUM_TYPES = {
     torch.float16: torch.float32,
 }
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The short route asks torch's private state. A torch that lacks any of it takes the operator.
+_QUESTIONS = ("_are_functorch_transforms_active", "_len_torch_dispatch_stack", "_is_tracing", "_has_storage")
+_CAN_ASK = all(hasattr(torch._C, n) for n in _QUESTIONS) and hasattr(forward_ad, "_current_level")
 _MOST_REMEMBERED = 1024
 _remembered: dict[tuple[Any, ...], Fused] = {}  # eager calls that have passed the checks
 
@@ -41,7 +44,7 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = 
     if torch.jit.is_tracing():  # TorchScript cannot record the operator's symbolic sizes
         plain = portable if torch.onnx.is_in_onnx_export() else reference
         return plain.rank_pool(x, weights, window)
-    if torch.compiler.is_exporting() and not torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_exporting() and not (_CAN_ASK and torch._C._are_functorch_transforms_active()):
         return exporting.pool(x, weights, *window, backend)
     if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)
@@ -91,7 +94,8 @@ def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
 def _is_plain_eager(a: Tensor, b: Tensor) -> bool:
     """Whether these tensors hold real data, and nothing is tracing or transforming the call."""
     return (
-        not torch.compiler.is_compiling()
+        _CAN_ASK
+        and not torch.compiler.is_compiling()
         and type(a) in _PLAIN_TYPES
         and type(b) in _PLAIN_TYPES
         and not torch._C._are_functorch_transforms_active()

@@ -4,6 +4,7 @@ The fused operator cannot carry the decomposition itself. Inductor refuses to ca
 has one whenever the environment variable CI is set.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,19 +18,19 @@ _library.define(f"exported_rank_pool(Tensor x, Tensor weights, {library.SETTINGS
 pool = torch.ops.rankpool.exported_rank_pool.default
 
 
-@torch._decomp.register_decomposition(pool)
-def _in_plain_operators(x: Tensor, weights: Tensor, *settings: Any) -> Tensor:
+def in_plain_operators(x: Tensor, weights: Tensor, *settings: Any) -> Tensor:
     return portable.rank_pool(x, weights, library.window_of(settings))
 
 
-# Without this entry, shapes would be inferred from the plain operators, which fix some sizes.
-@torch._decomp.register_decomposition(pool, type="meta")
 def _pool(x: Tensor, weights: Tensor, *settings: Any) -> Tensor:
     if torch.onnx.is_in_onnx_export():
-        return _in_plain_operators(x, weights, *settings)
+        return in_plain_operators(x, weights, *settings)
     if (settings[-1] or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, library.window_of(settings))
     return library.pool(x, None, weights, *settings)
 
 
 _library.impl(pool, _pool, "CompositeImplicitAutograd")
+with suppress(AttributeError):  # a private table, without which an export may fix its sizes
+    torch._decomp.register_decomposition(pool)(in_plain_operators)
+    torch._decomp.register_decomposition(pool, type="meta")(_pool)

@@ -227,14 +227,22 @@ def _fold(
     return [*folded, sets.expand(-1, folded[0].shape[1] // size, -1).flatten(0, 1)]
 
 
-def _register(operator: Any, kernel: Callable[..., Any], function: type[Function]) -> None:
-    def differentiable(*arguments: Any) -> Any:
-        return function.apply(*arguments[:-6], _Settings(arguments[-6:]))
+def _register(operator: Any, kernel: Callable[..., Any], function: Any) -> None:
+    def boxed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *arguments[:-6], _Settings(arguments[-6:])
 
     _library.impl(operator, kernel, "CompositeExplicitAutograd")
-    # `torch.library.register_autograd` serves neither `torch.func` nor forward mode.
-    _library.impl(operator, differentiable, "Autograd")
-    _library.impl(operator, differentiable, "FuncTorchDynamicLayerFrontMode")
+    if hasattr(torch._C, "_AutoDispatchBelowAutograd"):
+        for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+            _library.impl(operator, lambda *arguments: function.apply(*boxed(arguments)), key)
+        return
+    # The public way serves neither `torch.func` nor forward mode.
+    torch.library.register_autograd(
+        operator,
+        lambda ctx, *grads: (*function.backward(ctx, *grads), *[None] * 5),
+        setup_context=lambda ctx, inputs, output: function.setup_context(ctx, boxed(inputs), output),
+        lib=_library,
+    )
 
 
 _register(pool, _pool, _Pool)

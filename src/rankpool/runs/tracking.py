@@ -15,7 +15,6 @@ import wandb
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import WandbLogger
 from wandb.plot import CustomChart
-from wandb.sdk.lib.module import unset_globals
 
 from rankpool.config.settings import Config
 from rankpool.errors import InputError
@@ -111,7 +110,7 @@ def _stop_service() -> None:
     """W&B's helper process holds on to the id of a failed run. The next run starts another."""
     with suppress(Exception, SystemExit):  # it passes on the status of a helper that died
         wandb.teardown(exit_code=1)
-    unset_globals()  # or Lightning would reuse a run that could not finish
+    wandb.run = None  # or Lightning would reuse a run that could not finish
 
 
 def _logger(**place: Any) -> WandbLogger:

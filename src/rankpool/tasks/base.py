@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import cached_property
+from functools import cache, partial
 from typing import Any, Literal, Self
 
 import torch
@@ -37,9 +37,10 @@ class Task(Replayable):
     """Base class of the tasks. A task's `forward` returns log-probabilities.
 
     Args:
-        network: `convnet`, `lenet`, `resnet18`, `conv4`, a name given to `register_network`,
-            `timm/NAME`, `torchvision/NAME`, or a class such as `my_module.MyNet`. It is built
-            once the data is known. In Python also any module, whose pooling is swapped in place.
+        network: `convnet`, `lenet`, `resnet9`, `resnet18`, `conv4`, a name given to
+            `register_network`, `timm/NAME`, `torchvision/NAME`, or a class such as
+            `my_module.MyNet`. It is built once the data is known. In Python also any module, whose
+            pooling is swapped in place.
         network_options: Keywords for the network, such as `pretrained` for timm and torchvision.
         pool: A name from `rankpool pools`, or `original` for the network's usual pooling. By
             default `awp`, and `original` for a module.
@@ -59,6 +60,7 @@ class Task(Replayable):
         ema: Validate, save and test a moving average of the weights, with this decay a step.
         select_by: The validation score that chooses a run's checkpoint, and decides a study.
         cuda_graph: On a GPU, replay the training step as a CUDA graph where that is safe.
+        compile: Pass the training step through `torch.compile`.
         seed: Decides the first weights. By default `seed_everything`'s.
 
     Attributes:
@@ -89,6 +91,7 @@ class Task(Replayable):
         label_smoothing: float = 0.0,
         ema: float | None = None,
         select_by: Literal["accuracy", "balanced_accuracy", "loss"] = "accuracy",
+        compile: bool = False,
     ) -> None:
         super().__init__()
         check_at_least(0, pool_lr=pool_lr, seed=seed)
@@ -132,7 +135,8 @@ class Task(Replayable):
 
     def penalty(self) -> Tensor | None:
         """The sum of what the `penalty` methods of the network's layers return."""
-        terms = [term for layer in self._penalised if (term := layer.penalty()) is not None]
+        layers: Any = [m for m in self.network.modules() if callable(getattr(type(m), "penalty", 0))]
+        terms = [term for layer in layers if (term := layer.penalty()) is not None]
         return sum(terms[1:], terms[0]) if terms else None
 
     def step(self, labels: Tensor, *inputs: Tensor) -> Columns:
@@ -146,13 +150,18 @@ class Task(Replayable):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self.unpack(batch)
-        results, labels = self.replay(self.step, labels, *inputs), main_labels(labels)
+        step = partial(_compiled(type(self).step), self) if self.hparams["compile"] else self.step
+        results = self.replay(step, labels, *inputs)
+        self._keep(results, main_labels(labels))
+        return results["loss"]
+
+    @torch.compiler.disable  # the lists that grow would be compiled anew for every length
+    def _keep(self, results: Columns, labels: Tensor) -> None:
         if "penalty" in results:
             options: Any = {"on_step": False, "on_epoch": True, "batch_size": len(labels)}
             self.log("train/penalty", results["penalty"], **options)
         losses = results["loss"].detach().expand(len(labels))
         self.trained.update(losses=losses, predicted=results["predicted"], labels=labels)
-        return results["loss"]
 
     def configure_optimizers(self) -> Any:
         return create_optimization(self.parameter_groups(), self.trainer, *self.optimization)
@@ -202,6 +211,8 @@ class Task(Replayable):
 
     def teardown(self, stage: str) -> None:
         self.replay.release()
+        if self.hparams["compile"] and stage == "fit":
+            torch.compiler.reset()  # or a study's runs would together reach the recompile limit
 
     # Evaluation.
 
@@ -216,6 +227,7 @@ class Task(Replayable):
         """The scores of a whole split."""
         return accuracy_and_loss(samples)
 
+    @torch.compiler.disable  # too few steps to repay it
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         self.scored.update(**self.measure(batch))
 
@@ -292,10 +304,6 @@ class Task(Replayable):
             if not was_built and isinstance(callback, _COPYING):
                 callback.setup(trainer, self, stage)
 
-    @cached_property
-    def _penalised(self) -> list[Any]:
-        return [m for m in self.network.modules() if callable(getattr(m, "penalty", None))]
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["rankpool"] = {
             "format": FORMAT,
@@ -315,3 +323,8 @@ class Task(Replayable):
         """Take a checkpoint's weights and phase."""
         self.on_load_checkpoint(checkpoint)
         self.load_state_dict(checkpoint["state_dict"])
+
+
+@cache
+def _compiled(step: Callable[..., Columns]) -> Callable[..., Columns]:
+    return torch.compile(step, dynamic=False)  # a short last batch must not slow the usual one

@@ -1,6 +1,7 @@
 """What a graph would skip or fix: hooks, Python's state, and the optimizer's settings."""
 
 import random
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from lightning.pytorch import Callback
 from torch import Tensor
 from torch.nn.modules import module as torch_modules
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torchmetrics import Metric
 
 _KNOWN = ("torch.nn.modules.", "torch.optim.", "rankpool.", "torchmetrics.")
@@ -42,7 +42,10 @@ def obstacle(task: Any, base: type) -> str | None:
         for hook in (hook for hook in _SHARED_HOOKS if hook not in captured):
             if _overrides(callback, Callback, hook):
                 return f"{type(callback).__name__} has the hook {hook}"
-    return _optimizer_obstacle(trainer.optimizers[0]) or _module_obstacle(task)
+    try:
+        return _optimizer_obstacle(trainer.optimizers[0]) or _module_obstacle(task)
+    except AttributeError:  # torch has no public list of hooks
+        return f"the hooks of torch {torch.__version__} cannot be listed"
 
 
 def _is_known(code: Any) -> bool:
@@ -58,7 +61,8 @@ def _optimizer_obstacle(optimizer: Any) -> str | None:
     if not (on_device and _is_known(optimizer)):
         return f"{type(optimizer).__name__} is not one of torch's fused or capturable optimizers"
     own = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
-    hooks = (*own, _global_optimizer_pre_hooks, _global_optimizer_post_hooks)
+    shared = sys.modules[torch.optim.Optimizer.__module__]
+    hooks = (*own, shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks)
     is_ours = all(_is_known(hook) for kind in hooks for hook in kind.values())
     return None if is_ours else "the optimizer has hooks"
 
