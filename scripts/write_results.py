@@ -14,9 +14,8 @@ from matplotlib import style
 from rankpool.plotting import STYLE, panels
 from rankpool.studies.analysis import against_baseline, against_pretrained
 from rankpool.studies.report.drawing import forest
-from rankpool.studies.report.markup import as_markdown
+from rankpool.studies.report.markup import Strong, Table, as_markdown
 from rankpool.studies.report.numbers import LOSS, PERCENT, SECONDS, Unit
-from rankpool.studies.report.tables import Table
 from rankpool.studies.statistics import Comparison
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
@@ -37,7 +36,7 @@ class Runs:
     """The finished runs of a study, at each arm's chosen grid values."""
 
     def __init__(self, study: str) -> None:
-        self.table = every = pd.read_csv(RESULTS / study / "runs.csv")
+        self.table = every = pd.read_csv(RESULTS / study / "runs.csv").assign(experiment=study)
         self.finished = every[every.status == "finished"]
         self.arms = dict(list(self.finished[self.finished.chosen].groupby("arm", sort=False)))
 
@@ -48,16 +47,17 @@ class Runs:
         return {arm: str(len(runs)) for arm, runs in self.arms.items()}
 
     def against_baseline(self, column: str) -> dict[str, Comparison]:
-        return against_baseline(self.table, column, BASELINE)
+        tests = against_baseline(self.table, column, BASELINE)
+        return {arm: test for (_, arm), test in tests.items()}
 
     def gains(self, column: str) -> dict[str, Comparison]:
-        return against_pretrained(self.table, column)
+        return {arm: test for (_, arm), test in against_pretrained(self.table, column).items()}
 
 
 def differences(tests: Mapping[str, Comparison], unit: Unit) -> dict[str, str]:
     """Bold where the Holm-corrected test has a verdict."""
     return {
-        arm: f"**{unit.difference(test)}**"
+        arm: Strong(unit.difference(test))
         if test.verdict in ("better", "worse")
         else unit.difference(test)
         for arm, test in tests.items()
@@ -145,7 +145,7 @@ def as_table(columns: Columns) -> str:
     arms = list(dict.fromkeys(arm for cells in columns.values() for arm in cells))
     rows = [[arm, *(cells.get(arm, "") for cells in columns.values())] for arm in arms]
     table = Table("", ["arm", *columns], rows, words=["arm"])
-    return as_markdown([table]).strip().replace(r"\*", "*")
+    return as_markdown([table]).strip()
 
 
 def filled(page: str) -> str:

@@ -1,10 +1,12 @@
-"""`rankpool.fit` and `rankpool.study`. The commands are thin layers over them."""
+"""`rankpool.fit`, `study` and `episodes`. The commands are thin layers over them."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
+
     from rankpool.inference.run import Run
     from rankpool.studies.results import StudyResults
 
@@ -52,10 +54,12 @@ def study(
     config: Configs = None,
     *,
     file: str | Path | None = None,
+    experiments: Configs = None,
     pools: str | Sequence[str] | None = None,
     seeds: int | str | Sequence[int] | None = None,
     grid: Mapping[str, Sequence[Any]] | None = None,
     settings: Mapping[str, Any] | None = None,
+    judge_by: str | None = None,
     note: str | None = None,
     out: str | Path | None = None,
     dry_run: bool = False,
@@ -66,10 +70,13 @@ def study(
     Args:
         config: As for `fit`. The name of a shipped study counts as `file`.
         file: A study file. The other arguments replace parts of it.
+        experiments: In place of `config`, several on which every arm runs.
         pools: Poolings, or arms of the file. The first is the baseline.
         seeds: A count, a range such as "10-14", or a list.
         grid: Values to try for each arm, such as {"optimizer.lr": [1e-4, 1e-3]}.
         settings: For every run, as for `fit`.
+        judge_by: "accuracy", "balanced_accuracy" or "loss": what grid values and verdicts go by.
+            By default each experiment's `model.select_by`.
         out: The folder to fill or continue. By default studies/<name>.
         dry_run: Only check the arms, and list the missing runs.
         **where: `workers`, `threads`, `cluster`, and `slurm`, a dict of each job's options; `redo`
@@ -81,6 +88,30 @@ def study(
 
     if file is None and config in shipped_names("study"):
         file, config = str(config), None
-    return execute_study(
-        create_plan(file, config, pools, grid, seeds, settings, note), out, dry_run, **where
-    )
+    plan = create_plan(file, config, pools, grid, seeds, settings, note, experiments, judge_by)
+    return execute_study(plan, out, dry_run, **where)
+
+
+def episodes(
+    folder: str | Path,
+    ways: Sequence[int] = (5, 20),
+    shots: Sequence[int] = (1, 5),
+    *,
+    settings: Mapping[str, Any] | None = None,
+    plugins: Sequence[str] | None = None,
+    out: str | Path | None = None,
+) -> "DataFrame":
+    """Test a few-shot run, or each one of a study, at these ways and shots. Print and save a table.
+
+    Args:
+        settings: Laid over each run's own, such as {"data.test_episodes": 1000}.
+        plugins: The modules or .py files that the runs need.
+        out: The folder for the table. By default episodes/<time> in `folder`.
+
+    Returns:
+        The rows of `episodes.csv`: one for each arm, number of ways and number of shots.
+    """
+    from rankpool.studies.episodes import episode_table
+
+    settings = dict(settings or {}) | ({} if plugins is None else {"plugins": plugins})
+    return episode_table(Path(folder).expanduser(), ways, shots, settings, out)

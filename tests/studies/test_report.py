@@ -116,8 +116,8 @@ def test_grid_values_are_chosen_on_validation_data_and_shared_seeds(tmp_path):
 
 def test_an_arm_that_diverged_cannot_win_on_its_other_seeds(tmp_path):
     path = made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*AHEAD, "diverged"])])
-    assert Analysis(path).accuracy["awp"].verdict == "inconclusive"
-    assert Analysis(path, baseline="awp").accuracy["max"].verdict == "inconclusive"
+    assert Analysis(path).verdicts["awp"].verdict == "inconclusive"
+    assert Analysis(path, baseline="awp").verdicts["max"].verdict == "inconclusive"
     (sentence,) = prose.verdicts(Analysis(path))
     assert sentence.endswith(prose.CAVEATS["divergence"])
     assert "rules out" not in sentence
@@ -127,7 +127,7 @@ def test_an_arm_that_diverged_cannot_win_on_its_other_seeds(tmp_path):
 def test_a_later_look_is_stricter_and_every_table_says_why(tmp_path, capsys):
     ahead = [0.91, 0.93, 0.935, 0.925]
     made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*ahead, "unfinished"])])
-    assert Analysis(tmp_path).accuracy["awp"].verdict == "better"
+    assert Analysis(tmp_path).verdicts["awp"].verdict == "better"
     study = Study.read(tmp_path)
     study.looks = {"max": [3, 5], "awp": [3, 5]}
     study.write()

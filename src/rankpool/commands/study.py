@@ -10,6 +10,9 @@ from rankpool.checks import check_at_least
 from rankpool.config.files import parse_yaml, shipped_names
 from rankpool.config.settings import Settings, as_flags, read_flags
 from rankpool.errors import InputError
+from rankpool.studies.plan import MEASURES
+
+JUDGE_BY = "what grid values and verdicts go by; by default the runs' model.select_by"
 
 
 def _parser(kind: str, description: str) -> argparse.ArgumentParser:
@@ -59,11 +62,14 @@ def _pairs(flag: str, pairs: list[str], form: str) -> Settings:
 def study(args: list[str]) -> None:
     parser = _parser("study", "Run every arm on every seed, and report which arm is better.")
     add = parser.add_argument
+    experiments = "in place of --config, several experiments or files; every arm runs on each"
+    add("--experiments", metavar="A,B,...", help=experiments)
     pools = "poolings, or arms of FILE; the first is the baseline. By default max,avg,awp"
     add("--pools", "--arms", metavar="A,B,...", help=pools)
     add("--seeds", help="a count (by default 5), a range such as 10-14, or a list such as 3,4,7")
     grid = "values to try, such as optimizer.lr=1e-4,1e-3; an arm's best on validation data counts"
     add("--grid", action="append", default=[], metavar="SETTING=A,B,...", help=grid)
+    add("--judge_by", choices=MEASURES, help=JUDGE_BY)
     add("--note", help="a sentence for the top of the report")
     add("--dry_run", action="store_true", help="check the arms and list the missing runs")
     file, options, settings = _parse(parser, args)
@@ -120,6 +126,7 @@ def report(args: list[str]) -> None:
     )
     parser.add_argument("study", help="the folder of a study or a sweep")
     parser.add_argument("--baseline", help="the arm to compare with; by default the study's first")
+    parser.add_argument("--judge_by", choices=MEASURES, help=JUDGE_BY)
     parser.add_argument("--out", help="where to write; by default the study's folder")
     options = parser.parse_args(args)
-    rankpool.load_study(options.study, options.baseline).report(options.out)
+    rankpool.load_study(options.study, options.baseline, options.judge_by).report(options.out)

@@ -1,8 +1,8 @@
-"""Reading a study's runs, choosing each arm's grid values, and comparing the arms."""
+"""Choosing each arm's grid values on one experiment, and comparing the arms there."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,120 +10,63 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rankpool.config.settings import Settings, value_text
+from rankpool.checks import check_choice
+from rankpool.config.settings import value_text
 from rankpool.errors import InputError
-from rankpool.identity import Identity, edited_code
-from rankpool.run_folder import SHIFTS
-from rankpool.studies.folder import Run, Status, Study, differences
-from rankpool.studies.plan import REFERRING, Cell
+from rankpool.identity import edited_code
+from rankpool.studies.folder import Study
+from rankpool.studies.plan import MEASURES, Cell
+from rankpool.studies.records import ALWAYS, FIGURES, Group, Record
 from rankpool.studies.statistics import Comparison, compare
 
-# The figures of a run, by their columns in `runs.csv`, and their paths in `result.json`.
-_ALWAYS = {name.replace(".", "_"): name for name in ("val.accuracy", "test.accuracy", "test.loss")}
-FIGURES = {
-    **_ALWAYS,
-    **{
-        n.replace(".", "_"): n
-        for n in ("val.loss", "pretrained.test.accuracy", "pretrained.test.loss")
-    },
-    **{f"shift{n}_{k}": f"test.shift{n}_{k}" for n in SHIFTS for k in ("accuracy", "consistency")},
-    **{name: name for name in ("best_epoch", "epochs", "parameters", "epoch_seconds")},
-}
+Place = tuple[str, str]  # an experiment and an arm
 
 
-@dataclass
-class Record:
-    """A run as the report found it. `result` is empty unless it finished."""
-
-    run: Run
-    status: Status
-    settings: Settings
-    result: dict[str, Any]
-    identity: Identity | None
-
-    @classmethod
-    def read(cls, run: Run) -> "Record":
-        status = run.status()
-        try:
-            result = run.folder.read_result() if status == "finished" else {}
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"Cannot read {run.folder.result}: {error}") from None
-        return cls(
-            run, status, run.saved_settings() or {}, result, run.identity() if result else None
-        )
-
-    def figure(self, name: str) -> float:
-        """A number from the result by its name in `FIGURES`, or NaN."""
-        if name == "epoch_seconds":  # the median leaves out the first epoch's compilation
-            return float(np.median(self.result.get("time", {}).get(name) or math.nan))
-        value: Any = self.result
-        for key in FIGURES[name].split("."):
-            value = (value or {}).get(key)
-        return math.nan if value is None else value
+def analyse(
+    path: Path, baseline: str | None = None, judge_by: str | None = None
+) -> list["Analysis"]:
+    """An analysis of each experiment, with verdicts that are corrected over all of them."""
+    names = Study.read(path).plan.experiments or [""]
+    family = [Analysis(path, baseline, judge_by, name) for name in names]
+    for analysis in family:
+        analysis.family = family
+    return family
 
 
-@dataclass
-class Group:
-    """The runs of one cell."""
-
-    cell: Cell
-    records: list[Record]
-
-    @property
-    def finished(self) -> list[Record]:
-        return [record for record in self.records if record.status == "finished"]
-
-    @property
-    def settings(self) -> Settings:
-        return next((record.settings for record in self.records if record.settings), {})
-
-    def count(self, status: Status) -> int:
-        return sum(record.status == status for record in self.records)
-
-    def scores(self, name: str) -> dict[int, float]:
-        figures = {record.run.seed: record.figure(name) for record in self.finished}
-        return {seed: value for seed, value in figures.items() if math.isfinite(value)}
-
-    def values(self, name: str) -> list[float]:
-        return list(self.scores(name).values())
-
-    @property
-    def test_set(self) -> tuple[Any, Any]:
-        """The size of its test, and the fingerprint of the data. Either may be unknown."""
-        record = next(iter(self.finished), None)
-        count = record and record.result.get("test", {}).get("count")
-        return count, record and record.identity and record.identity.data["test"]
-
-    def positions(self) -> dict[str, list[float]]:
-        """Each rank-weighted layer's place from max (0) to average (1), on each seed."""
-        positions: dict[str, list[float]] = {}
-        for record in self.finished:
-            for layer, position in record.result.get("rank_positions", {}).items():
-                positions.setdefault(layer, []).append(position)
-        return positions
+def direction(measure: str) -> int:
+    """1 where more is better, and -1 where less is."""
+    return -1 if measure.endswith("loss") else 1
 
 
 class Analysis:
-    """A study's results.
+    """A study's results on one experiment.
 
     Attributes:
         groups: Every cell of each arm. The baseline is the first arm.
         chosen: The one that stands for each arm.
+        measure: What that choice and the verdicts go by.
+        family: The experiments, this among them, whose comparisons are corrected together.
     """
 
-    def __init__(self, path: Path, baseline: str | None = None) -> None:
-        self.study = Study.read(path)
-        cells = self.study.plan.cells
-        arms = list(dict.fromkeys(cell.arm for cell in cells))
-        self.baseline = baseline or self.study.plan.baseline or arms[0]
-        if self.baseline not in arms:
-            raise InputError(f"There is no arm {baseline!r}. Choose from: {', '.join(arms)}.")
-        self.groups: dict[str, list[Group]] = {arm: [] for arm in [self.baseline, *arms]}
-        for cell in cells:
-            group = Group(cell, [Record.read(Run(cell, seed, path)) for seed in cell.seeds])
-            _require_alike(group)
-            self.groups[cell.arm].append(group)
-        self.chosen = {arm: choose(groups) for arm, groups in self.groups.items()}
+    def __init__(
+        self,
+        path: Path,
+        baseline: str | None = None,
+        judge_by: str | None = None,
+        experiment: str = "",
+    ) -> None:
+        self.study, self.experiment, self.family = Study.read(path), experiment, [self]
+        plan = self.study.plan
+        self.baseline = plan.checked_baseline(baseline)
+        groups = [Group.read(cell, path) for cell in plan.cells if cell.experiment == experiment]
+        self.groups = {
+            arm: own
+            for arm in [self.baseline, *plan.arms]
+            if (own := [group for group in groups if group.cell.arm == arm])
+        }
+        self.measure = _measure(groups, judge_by or plan.judge_by)
+        self.chosen = {arm: choose(own, self.measure) for arm, own in self.groups.items()}
+        self._comparisons: dict[str, dict[str, Comparison]] = {}
         identities = [record.identity for record in self.records if record.identity]
         self.edited_code = edited_code(identities)
         if mixed := edited_code(identities, self.study.accepted_code):
@@ -138,7 +81,18 @@ class Analysis:
 
     @cached_property
     def grid_keys(self) -> list[str]:
-        return list(dict.fromkeys(key for cell in self.study.plan.cells for key in cell.grid))
+        return list(dict.fromkeys(key for r in self.records for key in r.run.cell.grid))
+
+    @property
+    def name(self) -> str:
+        """The experiment's name in the study, or else the one that its runs have."""
+        saved = (record.settings["name"] for record in self.records if "name" in record.settings)
+        return self.experiment or next(saved, self.study.plan.name)
+
+    @property
+    def measures(self) -> list[str]:
+        """Those that are reported, the deciding one first."""
+        return list(dict.fromkeys([self.measure, "accuracy", "loss"]))
 
     @cached_property
     def apart(self) -> list[str]:
@@ -156,27 +110,37 @@ class Analysis:
         results = [record.result for record in self.records if record.result]
         return bool(results) and not any("test" in result for result in results)
 
-    @cached_property
-    def accuracy(self) -> dict[str, Comparison]:
-        return {} if self.is_search else self.against_baseline("test_accuracy")
-
-    @cached_property
-    def loss(self) -> dict[str, Comparison]:
-        return self.against_baseline("test_loss")
+    @property
+    def verdicts(self) -> dict[str, Comparison]:
+        return {} if self.is_search else self.against_baseline(f"test_{self.measure}")
 
     def against_baseline(self, name: str) -> dict[str, Comparison]:
-        paired = self.runs.copy()
-        paired.loc[paired.arm.isin(self.apart), name] = math.nan
-        return against_baseline(paired, name, self.baseline, self.looks)
+        if name not in self._comparisons:
+            # The verdicts are one family even where the experiments go by different measures.
+            decides = name == f"test_{self.measure}"
+            tables = [a._paired(f"test_{a.measure}" if decides else name) for a in self.family]
+            runs = pd.concat(tables).rename(columns={"score": name})
+            looks = {place: own for a in self.family for place, own in a.looks.items()}
+            self._comparisons[name] = self._own(against_baseline(runs, name, self.baseline, looks))
+        return self._comparisons[name]
 
     def against_pretrained(self, name: str) -> dict[str, Comparison]:
-        return against_pretrained(self.runs, name, self.looks)
+        return self._own(against_pretrained(self.runs, name, self.looks))
+
+    def _paired(self, name: str) -> pd.DataFrame:
+        runs = self.runs.reindex(columns=["experiment", "arm", "seed", "status", "chosen"])
+        runs["score"] = self.runs.get(name, math.nan)
+        runs.loc[runs.arm.isin(self.apart), "score"] = math.nan
+        return runs
+
+    def _own(self, tests: Mapping[Place, Comparison]) -> dict[str, Comparison]:
+        return {arm: test for (experiment, arm), test in tests.items() if experiment == self.name}
 
     @cached_property
-    def looks(self) -> dict[str, list[int]]:
+    def looks(self) -> dict[Place, list[int]]:
         """A study that recorded no looks has had one."""
         return {
-            arm: self.study.looks.get(arm) or [len(group.records)]
+            (self.name, arm): self.study.looks.get(group.cell.series) or [len(group.records)]
             for arm, group in self.chosen.items()
         }
 
@@ -191,8 +155,8 @@ class Analysis:
         def row(record: Record) -> dict[str, Any]:
             run, positions = record.run, record.result.get("rank_positions", {})
             return (
-                {"arm": run.cell.arm, "seed": run.seed}
-                | {name: record.figure(name) for name in _ALWAYS}
+                {"experiment": self.name, "arm": run.cell.arm, "seed": run.seed}
+                | {name: record.figure(name) for name in ALWAYS}
                 | self.grid_values(run.cell)
                 | {"status": record.status, "chosen": self.chosen[run.cell.arm].cell is run.cell}
                 | {name: record.figure(name) for name in FIGURES}
@@ -204,76 +168,77 @@ class Analysis:
             )
 
         table = pd.DataFrame(map(row, self.records), dtype=object).fillna(math.nan)
-        unknown = [name for name in FIGURES.keys() - _ALWAYS if table[name].isna().all()]
+        unknown = [name for name in FIGURES.keys() - ALWAYS if table[name].isna().all()]
         return table.drop(columns=unknown).infer_objects()
 
 
 def against_baseline(
-    runs: pd.DataFrame, column: str, baseline: str, looks: Mapping[str, list[int]] | None = None
-) -> dict[str, Comparison]:
-    """Each arm in a table like `runs.csv` against the baseline. Without `looks`, it is final."""
+    runs: pd.DataFrame, column: str, baseline: str, looks: Mapping[Place, list[int]] | None = None
+) -> dict[Place, Comparison]:
+    """Each arm in a table like `runs.csv` against the baseline on the same experiment.
+
+    Without `looks`, the table is final.
+    """
     scores = _by_seed(runs, column)
-    pairs = {arm: (own, scores[baseline]) for arm, own in scores.items() if arm != baseline}
-    by_pair = {arm: (looks[arm], looks[baseline]) for arm in pairs} if looks else None
-    comparisons = compare(pairs, higher_is_better=not column.endswith("loss"), looks=by_pair)
-    diverged = set(runs.arm[runs.chosen & (runs.status == "diverged")])
-    for arm, comparison in comparisons.items():
+    bases = {place: (place[0], baseline) for place in scores if place[1] != baseline}
+    pairs = {place: (scores[place], scores[base]) for place, base in bases.items()}
+    by_pair = {place: (looks[place], looks[bases[place]]) for place in pairs} if looks else None
+    tests = compare(pairs, higher_is_better=direction(column) > 0, looks=by_pair)
+    lost = runs[runs.chosen & (runs.status == "diverged")]
+    diverged = set(zip(lost.experiment, lost.arm, strict=True))
+    for place, base in bases.items():
         # The seeds that survive flatter an arm, so one that diverged cannot win, nor be bounded.
-        if {"better": arm, "worse": baseline}.get(comparison.verdict) in diverged:
-            comparisons[arm] = replace(comparison, verdict="inconclusive")
-        if diverged & {arm, baseline}:
-            comparisons[arm] = replace(comparisons[arm], bound_low=math.nan, bound_high=math.nan)
-    return comparisons
+        if {"better": place, "worse": base}.get(tests[place].verdict) in diverged:
+            tests[place] = replace(tests[place], verdict="inconclusive")
+        if diverged & {place, base}:
+            tests[place] = replace(tests[place], bound_low=math.nan, bound_high=math.nan)
+    return tests
 
 
 def against_pretrained(
-    runs: pd.DataFrame, column: str, looks: Mapping[str, list[int]] | None = None
-) -> dict[str, Comparison]:
+    runs: pd.DataFrame, column: str, looks: Mapping[Place, list[int]] | None = None
+) -> dict[Place, Comparison]:
     """Each two-phase arm against its own networks at the switch."""
     after, before = _by_seed(runs, column), _by_seed(runs, f"pretrained_{column}")
-    pairs = {arm: (after[arm], own) for arm, own in before.items() if own}
-    by_pair = {arm: (looks[arm],) for arm in pairs} if looks else None
-    return compare(pairs, higher_is_better=not column.endswith("loss"), looks=by_pair)
+    pairs = {place: (after[place], own) for place, own in before.items() if own}
+    by_pair = {place: (looks[place],) for place in pairs} if looks else None
+    return compare(pairs, higher_is_better=direction(column) > 0, looks=by_pair)
 
 
 def _by_seed(runs: pd.DataFrame, column: str) -> dict[Any, dict[Any, float]]:
-    arms = runs[runs.chosen].set_index("seed").groupby("arm", sort=False)
-    return {arm: own[column].dropna().to_dict() if column in own else {} for arm, own in arms}
+    arms = runs[runs.chosen].set_index("seed").groupby(["experiment", "arm"], sort=False)
+    return {place: own[column].dropna().to_dict() if column in own else {} for place, own in arms}
 
 
-def choose(groups: Sequence[Group]) -> Group:
-    """The grid point with the best mean validation accuracy; the lower loss wins a tie.
+def _measure(groups: Sequence[Group], asked: str | None) -> str:
+    """Unless another is asked for, the one by which the first arm's runs chose their epochs."""
+    first = next((group.settings for group in groups if group.settings), {})
+    measure = asked or first.get("model.select_by") or MEASURES[0]
+    check_choice("judge_by", measure, MEASURES)
+    for record in (record for group in groups for record in group.finished):
+        if measure not in record.result.get("test", record.result.get("val", [measure])):
+            raise InputError(
+                f"{record.run.label} has no {measure}, which few-shot runs and those of format 1 "
+                "lack. Give --judge_by accuracy or loss."
+            )
+    return measure
+
+
+def choose(groups: Sequence[Group], measure: str) -> Group:
+    """The grid point with the best mean validation score; the lower loss wins a tie.
 
     Points are compared on the seeds that all of them finished. One that diverged on any seed is
     passed over while another did not.
     """
-    scored = [group for group in groups if group.scores("val_accuracy")]
+    name = f"val_{measure}"
+    scored = [group for group in groups if group.scores(name)]
     candidates = [group for group in scored if not group.count("diverged")] or scored
     if not candidates:
         return groups[0]
-    shared = set.intersection(*(set(group.scores("val_accuracy")) for group in candidates))
+    shared = set.intersection(*(set(group.scores(name)) for group in candidates))
 
-    def mean(group: Group, name: str) -> float:
+    def merit(group: Group, name: str) -> float:
         values = [r.figure(name) for r in group.finished if r.run.seed in shared or not shared]
-        return round(float(np.mean(values)), 12)
+        return direction(name) * round(float(np.mean(values)), 12)
 
-    return max(candidates, key=lambda g: (mean(g, "val_accuracy"), -mean(g, "val_loss")))
-
-
-def _require_alike(group: Group) -> None:
-    known = [record.identity for record in group.finished if record.identity]
-    for change in (change for identity in known for change in known[0].changes(identity)):
-        raise InputError(
-            f"The runs of {group.cell.label} cannot be averaged: {change}. Use --redo."
-        )
-    for record in group.finished:
-        by_content = len(known) == len(group.finished)
-        changed = (
-            differences(group.settings, record.settings, by_content) if record.settings else {}
-        )
-        for key in changed.keys() - set(REFERRING):
-            raise InputError(
-                f"The runs of {group.cell.label} cannot be averaged: {key} is "
-                f"{value_text(changed[key][1])} in {record.run.folder.path} and "
-                f"{value_text(changed[key][0])} in another."
-            )
+    return max(candidates, key=lambda group: (merit(group, name), merit(group, "val_loss")))

@@ -70,9 +70,9 @@ class Study:
 
     Attributes:
         threads: CPU threads of each run. Sums depend on it, so it stays as it first was.
-        full_epochs: For each arm, the length of its experiment before any override.
+        full_epochs: For each `Cell.series`, the length of its experiment before any override.
         accepted_code: The digests of edited code that the user has declared alike.
-        looks: For each arm, the numbers of seeds that successive commands have brought it to.
+        looks: For each, the numbers of seeds that successive commands have brought it to.
     """
 
     path: Path

@@ -1,4 +1,4 @@
-"""What a study asks for: its arms, their grid values and the seeds."""
+"""What a study asks for: its experiments, its arms, their grid values and the seeds."""
 
 import hashlib
 import re
@@ -21,33 +21,47 @@ _RESERVED = {
     "print_config": "--dry_run lists the runs",
 }
 MOST_RUNS = 10_000
+# What grid values and verdicts can go by. The first is that of runs without `model.select_by`.
+MEASURES = ("accuracy", "balanced_accuracy", "loss")
 
 
 @dataclass
 class Cell:
-    """One arm at one point of its grid. It has a run for each seed."""
+    """One arm on one experiment, at one point of its grid. It has a run for each seed.
+
+    Attributes:
+        experiment: Empty in a study that has one `config` in place of `experiments`.
+    """
 
     arm: str
     overrides: Settings = field(default_factory=dict)
     grid: Settings = field(default_factory=dict)
     seeds: list[int] = field(default_factory=list)
+    experiment: str = ""
+
+    @property
+    def series(self) -> str:
+        """Names the arm on this experiment, whatever the grid values."""
+        return f"{folder_name(self.experiment)}/{self.arm}" if self.experiment else self.arm
 
     @property
     def folder(self) -> str:
         """Where its runs are, below the study's folder. This also identifies the cell."""
-        parts = [self.arm, grid_text(dict(sorted(self.grid.items())), ",")]
-        return "/".join(["runs", *(_folder_name(part) for part in parts if part)])
+        parts = [self.experiment, self.arm, grid_text(dict(sorted(self.grid.items())), ",")]
+        return "/".join(["runs", *(folder_name(part) for part in parts if part)])
 
     @property
     def label(self) -> str:
-        return f"{self.arm} ({grid_text(self.grid)})" if self.grid else self.arm
+        label = f"{self.arm} ({grid_text(self.grid)})" if self.grid else self.arm
+        return f"{label} on {self.experiment}" if self.experiment else label
 
 
 @dataclass
 class Plan:
     """A study. Without a `baseline`, the first arm is the one that the others are compared with.
 
-    A run gets `settings`, then `flags`, then its cell's overrides and grid values; the later wins.
+    A run gets `settings`, then those of its experiment, then `flags`, then its cell's overrides and
+    grid values; the later wins. Without `judge_by`, each experiment goes by its `model.select_by`.
     """
 
     name: str
@@ -56,13 +70,22 @@ class Plan:
     flags: Settings = field(default_factory=dict)
     note: str = ""
     baseline: str | None = None
+    experiments: dict[str, Settings] = field(default_factory=dict)
+    judge_by: str | None = None
+
+    @property
+    def arms(self) -> list[str]:
+        return list(dict.fromkeys(cell.arm for cell in self.cells))
+
+    def shared_settings(self, experiment: str) -> Settings:
+        return self.settings | self.experiments.get(experiment, {})
 
     def own_settings(self, cell: Cell) -> Settings:
-        return self.settings | self.flags | cell.overrides | cell.grid
+        return self.shared_settings(cell.experiment) | self.flags | cell.overrides | cell.grid
 
     def layers(self, cell: Cell) -> list[Any]:
         """The arguments of `resolve` that all of the cell's runs share."""
-        layers = (self.settings, self.flags, cell.overrides | cell.grid)
+        layers = (self.shared_settings(cell.experiment), self.flags, cell.overrides | cell.grid)
         others = ({key: layer[key] for key in layer if key != "config"} for layer in layers)
         return [self.own_settings(cell).get("config"), *others]
 
@@ -76,10 +99,10 @@ class Plan:
         }
 
     def _source(self, cell: Cell, arm: str) -> Cell:
-        matches = [c for c in self.cells if c.arm == arm and c.grid.items() <= cell.grid.items()]
+        own = [c for c in self.cells if (c.experiment, c.arm) == (cell.experiment, arm)]
+        matches = [c for c in own if c.grid.items() <= cell.grid.items()]
         if not matches:
-            has_arm = any(other.arm == arm for other in self.cells)
-            lack = "has no runs at the same grid values" if has_arm else "is not in the study"
+            lack = "has no runs at the same grid values" if own else "is not in the study"
             raise InputError(f"The arm {cell.label} starts from the arm {arm!r}, which {lack}.")
         return max(matches, key=lambda match: len(match.grid))
 
@@ -94,6 +117,19 @@ class Plan:
         except CycleError as error:
             circle = " -> ".join(cells[key].label for key in error.args[1])
             raise InputError(f"Arms cannot start from each other in a circle: {circle}") from None
+
+    def checked_baseline(self, other: str | None = None) -> str:
+        """The arm to compare with, which every experiment must have."""
+        baseline = other or self.baseline or self.arms[0]
+        if baseline not in self.arms:
+            raise InputError(f"There is no arm {baseline!r}. Choose from: {', '.join(self.arms)}.")
+        covered = {cell.experiment for cell in self.cells if cell.arm == baseline}
+        if lacking := [name for name in self.experiments if name not in covered]:
+            raise InputError(
+                f"The baseline, {baseline}, has no runs on {', '.join(lacking)}. "
+                "Run the study there with it among the --pools."
+            )
+        return baseline
 
     def check(self, may_set: Sequence[str] = ()) -> None:
         """Refuse what no experiment could make right."""
@@ -124,7 +160,7 @@ def seeds_text(seeds: Sequence[int]) -> str:
     return ", ".join(map(str, seeds))
 
 
-def _folder_name(text: str) -> str:
+def folder_name(text: str) -> str:
     """A name that is safe on any file system, and another one for any other text."""
     safe = re.sub(r"[^a-z0-9_.,=+-]+", "_", text.lower())[:80].strip(".")
     if safe == text:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,6 +18,7 @@ MOST_SEEDS = 1000
 Scores = Mapping[int, float]
 # For each arm of a pair, the ascending seed counts that it was brought to. The last is its plan.
 Looks = Sequence[Sequence[int]]
+Name = TypeVar("Name")
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,17 @@ def mean_and_sd(values: Sequence[float]) -> tuple[float, float]:
     return mean, float(np.std(values, ddof=1)) if len(values) > 1 else math.nan
 
 
+def mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
+    """The mean, and half the width of its 95% t interval."""
+    mean, sd = mean_and_sd(values)
+    return mean, _critical(len(values), ALPHA) * sd / math.sqrt(len(values) or 1)
+
+
 def compare(
-    pairs: Mapping[str, tuple[Scores, Scores]],
+    pairs: Mapping[Name, tuple[Scores, Scores]],
     higher_is_better: bool = True,
-    looks: Mapping[str, Looks] | None = None,
-) -> dict[str, Comparison]:
+    looks: Mapping[Name, Looks] | None = None,
+) -> dict[Name, Comparison]:
     """Test each (arm, baseline) pair, so that any verdict at any look is false in at most `ALPHA`.
 
     Without `looks`, no seed can ever be added, and the one look has all of `ALPHA`.

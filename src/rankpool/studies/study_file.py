@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from rankpool.checks import check_choice
 from rankpool.config.files import find_config, read_yaml
 from rankpool.config.settings import Settings, as_list, as_plain, flatten, value_text
 from rankpool.errors import InputError
-from rankpool.studies.plan import Cell, Plan, require_few_enough
+from rankpool.studies.plan import MEASURES, Cell, Plan, require_few_enough
 
 DEFAULT_POOLS = ("max", "avg", "awp")
 DEFAULT_SEEDS = 5
-_KEYS = ("config", "settings", "arms", "grid", "seeds", "note")
+_KEYS = ("config", "experiments", "settings", "arms", "grid", "seeds", "judge_by", "note")
 
 
 def create_plan(
@@ -25,6 +26,8 @@ def create_plan(
     seeds: Any = None,
     flags: Mapping[str, Any] | None = None,
     note: str | None = None,
+    experiments: Any = None,
+    judge_by: str | None = None,
 ) -> Plan:
     """Combine a study file, if there is one, with the options that replace parts of it."""
     path = find_config(file, "study") if file else None
@@ -38,13 +41,24 @@ def create_plan(
     shared = _mapping(study.get("settings"), "settings")
     shared |= {"config": study["config"]} if study.get("config") else {}
     settings = _settings(shared, path) | ({"config": as_plain(as_list(configs))} if configs else {})
+    if (configs and experiments is not None) or {"config", "experiments"} <= study.keys():
+        raise InputError("Give a study either one config or its experiments, and not both.")
+    table = {} if configs else _experiments(study.get("experiments"), as_plain(experiments), path)
+    if table:
+        settings.pop("config", None)
     shared_grid, flagged_grid = _grid(study.get("grid")), _grid(as_plain(grid))
     seed_list = parse_seeds(study.get("seeds", DEFAULT_SEEDS) if seeds is None else as_plain(seeds))
 
     cells: list[Cell] = []
-    for name, arm in _chosen_arms(study.get("arms"), arms).items():
+    chosen = _chosen("arm", study.get("arms") or list(DEFAULT_POOLS), arms, "model.pool")
+    for experiment, (name, arm) in itertools.product(table or [""], chosen.items()):
         grid = shared_grid | _grid(arm.get("grid")) | flagged_grid
         overrides = _settings({key: value for key, value in arm.items() if key != "grid"}, path)
+        if table and "config" in overrides | grid:
+            raise InputError(
+                f"The arm {name!r} has a config of its own, which would replace every experiment. "
+                "Give it just the settings that it changes."
+            )
         for key in overrides.keys() & grid.keys():
             raise InputError(
                 f"The arm {name!r} sets {key}, and a grid varies it. To fix it for this arm, "
@@ -52,14 +66,18 @@ def create_plan(
             )
         require_few_enough((len(cells) + math.prod(map(len, grid.values()))) * len(seed_list))
         cells += [
-            Cell(name, overrides, dict(zip(grid, point, strict=True)), seed_list)
+            Cell(name, overrides, dict(zip(grid, point, strict=True)), seed_list, experiment)
             for point in itertools.product(*grid.values())
         ]
     name = (path or Path(settings.get("config", ["digits"])[0])).stem
+    name = name if path else "+".join(table) or name
     # A single arm is there to join those of an earlier command, whose baseline stays.
     baseline = cells[0].arm if cells[0].arm != cells[-1].arm else None
     note = note or str(study.get("note") or "")
-    plan = Plan(name, cells, settings, flatten(as_plain(flags or {})), note, baseline)
+    if judge_by := judge_by or study.get("judge_by"):
+        check_choice("judge_by", judge_by, MEASURES)
+    flags = flatten(as_plain(flags or {}))
+    plan = Plan(name, cells, settings, flags, note, baseline, table, judge_by)
     plan.check()
     return plan
 
@@ -83,22 +101,38 @@ def parse_seeds(value: Any) -> list[int]:
     return sorted(seeds)
 
 
-def _chosen_arms(listed: Any, chosen: str | Sequence[str] | None) -> dict[str, dict[str, Any]]:
-    """A name that the file does not define, or gives no settings, is a pooling."""
-    defined = {} if isinstance(listed, list) else _mapping(listed, "arms")
-    if chosen is None:
-        names = [value_text(name) for name in listed or DEFAULT_POOLS]
+def _chosen(kind: str, listed: Any, chosen: Any, key: str) -> dict[str, dict[str, Any]]:
+    """Arms or experiments. A name that the file gives no settings is the value of `key`."""
+    is_names = isinstance(listed, list | str)
+    defined = {} if is_names else _mapping(listed, f"{kind}s")
+    if chosen is None and not isinstance(listed, str):
+        names = [value_text(name) for name in listed or ()]
     else:
-        names = [name.strip() for name in ",".join(as_list(chosen)).split(",") if name.strip()]
+        text = ",".join(map(value_text, as_list(listed if chosen is None else chosen)))
+        names = [name.strip() for name in text.split(",") if name.strip()]
     if not names or not all(name.strip() for name in names):
-        raise InputError("A study needs arms, and each needs a name: --pools max,avg,awp")
-    _require_distinct(names, "arm")
+        raise InputError(f"A study needs {kind}s, and each needs a name: --{kind}s A,B")
+    _require_distinct(names, kind)
     return {
-        name: {"model.pool": name}
+        name: {key: name}
         if defined.get(name) is None
-        else _mapping(defined[name], f"The arm {name!r}")
+        else _mapping(defined[name], f"The {kind} {name!r}")
         for name in names
     }
+
+
+def _experiments(listed: Any, chosen: Any, file: Path | None) -> dict[str, Settings]:
+    """The settings of each, by its name. One that is just a file is named after it."""
+    if listed is None and chosen is None:
+        return {}
+    named = []
+    for name, own in _chosen("experiment", listed, chosen, "config").items():
+        settings = _settings({"config": name} | own, file)
+        for config in settings["config"]:
+            find_config(config)
+        named.append((Path(name).stem if own.get("config", name) == name else name, settings))
+    _require_distinct([name for name, _ in named], "experiment name")
+    return dict(named)
 
 
 def _settings(nested: dict[str, Any], file: Path | None) -> Settings:

@@ -12,15 +12,21 @@ from wandb.sdk.launch.sweeps.utils import create_sweep_command
 from rankpool.config.files import find_config, read_yaml
 from rankpool.config.settings import Settings, read_flags, value_text
 from rankpool.errors import InputError
+from rankpool.studies.analysis import direction
 from rankpool.studies.execution.conductor import Conductor
 from rankpool.studies.folder import Run, Study, runs_of
-from rankpool.studies.plan import MOST_RUNS, Cell, Plan, require_few_enough
+from rankpool.studies.plan import MEASURES, MOST_RUNS, Cell, Plan, require_few_enough
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "Valid config keys have changed")  # written for pydantic 1
     import sweeps
 
-METRICS = ("best/val_acc", "best/val_loss", "val/acc", "val/loss")
+# Each metric's measure. Those that start with `best/` are of the checkpoint that the run chose.
+METRICS = {
+    prefix + measure.replace("accuracy", "acc"): measure
+    for prefix in ("best/val_", "val/")
+    for measure in MEASURES
+}
 _POOL, _SEED = "model.pool", "seed_everything"
 _ARGS = ("${args}", "${args_no_equals}")
 # Draws in a row that repeat earlier trials before a search space counts as used up.
@@ -42,7 +48,8 @@ class Sweep:
     @classmethod
     def read(cls, file: str, extra: Settings) -> "Sweep":
         path = find_config(file, "sweep")
-        content = {"metric": {"name": METRICS[0], "goal": "maximize"}} | read_yaml(path)
+        own = read_yaml(path)
+        content = {"metric": _best_metric(MEASURES[0])} | own
         cap = content.pop("run_cap", None)  # newer than the schema in `sweeps`
         if cap is not None and (not isinstance(cap, int) or cap < 1):
             raise InputError(f"run_cap in {path} must be a number of trials, not {cap!r}.")
@@ -60,7 +67,8 @@ class Sweep:
         flags = read_flags(_fit_flags(config.get("command"), path))[0] | extra
         settings = {f"wandb.{key}": config[key] for key in ("project", "entity") if key in config}
         settings["config"] = flags.pop("config", ["digits"])
-        return cls(config, Plan(path.stem, [], settings, flags))
+        judge_by = METRICS[metric] if "metric" in own else None
+        return cls(config, Plan(path.stem, [], settings, flags, judge_by=judge_by))
 
     @property
     def metric(self) -> str:
@@ -116,7 +124,10 @@ class Sweep:
         ]
         plan = self._plan(trials)
         resolved = conductor.resolve(plan, plan.cells)
-        self.seed = resolved[plan.cells[0].folder].config.seed_everything
+        config = resolved[plan.cells[0].folder].config
+        self.seed = config.seed_everything
+        if not self.base.judge_by:  # the file names no metric
+            self.config["metric"] = _best_metric(config.flat.get("model.select_by") or MEASURES[0])
 
     def _plan(self, trials: list[Settings]) -> Plan:
         """Each pooling is an arm, so that the report compares their best trials."""
@@ -168,9 +179,14 @@ class Sweep:
         return sweeps.SweepRun(
             config=config,
             state="finished",
-            summaryMetrics={METRICS[0]: scores.get("accuracy"), METRICS[1]: scores.get("loss")},
+            summaryMetrics={_best_metric(name)["name"]: scores.get(name) for name in MEASURES},
             sampledHistory=run.folder.read_metrics().to_dict("records"),
         )
+
+
+def _best_metric(measure: str) -> dict[str, str]:
+    name = next(name for name in METRICS if METRICS[name] == measure)
+    return {"name": name, "goal": "maximize" if direction(measure) > 0 else "minimize"}
 
 
 def _fit_flags(command: list[Any] | None, path: Path) -> list[str]:

@@ -13,11 +13,11 @@ from rankpool.studies.plan import Plan
 
 def require_one_validation_set(plan: Plan, resolved: Mapping[str, Resolved]) -> None:
     """A grid would otherwise choose the easier data."""
-    first = {cell.arm: cell for cell in reversed(plan.cells)}
+    first = {cell.series: cell for cell in reversed(plan.cells)}
     for cell in plan.cells:
-        if len({resolved[c.folder].identity.data["val"] for c in (cell, first[cell.arm])}) > 1:
+        if len({resolved[c.folder].identity.data["val"] for c in (cell, first[cell.series])}) > 1:
             raise InputError(
-                f"{first[cell.arm].label} and {cell.label} have different validation data, so a "
+                f"{first[cell.series].label} and {cell.label} have different validation data, so a "
                 "grid cannot choose between them. Make each an arm of its own."
             )
 

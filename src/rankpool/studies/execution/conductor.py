@@ -47,6 +47,7 @@ class Conductor:
         """
         earlier = Study.earlier(self.path)
         plan = _with_earlier_runs(asked, earlier)
+        plan.checked_baseline()
         _require_sources(plan, missing_runs(runs_of(asked, self.path)))
         # The earlier arms too, under today's settings: they will be compared with the new ones.
         cells = [cell for cell in plan.ordered() if cell.folder not in self.resolved]
@@ -55,7 +56,7 @@ class Conductor:
         self.resolved |= self.resolve(plan, cells)
         require_one_validation_set(plan, self.resolved)
 
-        full_epochs = {cell.arm: self.resolved[cell.folder].full_epochs for cell in plan.cells}
+        full_epochs = {cell.series: self.resolved[cell.folder].full_epochs for cell in plan.cells}
         study = Study(self.path, plan, self.threads, full_epochs)
         if earlier:
             study.accepted_code, study.looks = earlier.accepted_code, earlier.looks
@@ -66,12 +67,11 @@ class Conductor:
             )
             edited = {digest for digests in code.values() if len(digests) > 1 for digest in digests}
             study.accepted_code = sorted({*study.accepted_code, *edited})
-        for arm in dict.fromkeys(cell.arm for cell in plan.cells):
+        before = _seed_counts(earlier.plan) if earlier else {}
+        for series, now in _seed_counts(plan).items():
             # A study of format 1 has had one look, at the seeds that it had.
-            before = [len(c.seeds) for c in earlier.plan.cells if c.arm == arm] if earlier else []
-            now = max(len(cell.seeds) for cell in plan.cells if cell.arm == arm)
-            looks = study.looks.get(arm) or ([max(before)] if before else [])
-            study.looks[arm] = [count for count in looks if count < now] + [now]
+            looks = study.looks.get(series) or [before.get(series, now)]
+            study.looks[series] = [count for count in looks if count < now] + [now]
         return study, outdated_runs(study, self.resolved, self.redo)
 
     def resolve(self, plan: Plan, cells: list[Cell]) -> dict[str, jobs.Resolved]:
@@ -162,6 +162,14 @@ class Conductor:
         return self.executor.submit(jobs.train, run, config, self.threads, pretrained)
 
 
+def _seed_counts(plan: Plan) -> dict[str, int]:
+    """For each arm on each experiment, the most seeds at any of its grid values."""
+    counts: dict[str, int] = {}
+    for cell in plan.cells:
+        counts[cell.series] = max(counts.get(cell.series, 0), len(cell.seeds))
+    return counts
+
+
 def _sources(plan: Plan, run: Run) -> dict[str, Run]:
     return {key: replace(run, cell=cell) for key, cell in plan.sources(run.cell).items()}
 
@@ -190,21 +198,29 @@ def _with_earlier_runs(plan: Plan, earlier: Study | None) -> Plan:
     """Keep every run that the folder has begun in the study, asked for this time or not."""
     if earlier is None:
         return plan
+    if bool(plan.experiments) != bool(earlier.plan.experiments):
+        flag = "--experiments" if earlier.plan.experiments else "one --config"
+        raise InputError(
+            f"The study in {earlier.path} began with {flag}. Keep to that, or choose another --out."
+        )
     cells = {}
     overrides = {cell.arm: cell.overrides for cell in plan.cells}
     for old in earlier.plan.cells:
         if begun := [
             seed for seed in old.seeds if Run(old, seed, earlier.path).folder.path.exists()
         ]:
-            cells[old.folder] = Cell(
-                old.arm, overrides.get(old.arm, old.overrides), old.grid, begun
-            )
+            own = overrides.get(old.arm, old.overrides)
+            cells[old.folder] = replace(old, overrides=own, seeds=begun)
     for cell in plan.cells:
         begun = cells[cell.folder].seeds if cell.folder in cells else []
         cells[cell.folder] = replace(cell, seeds=sorted({*cell.seeds, *begun}))
     baseline = plan.baseline or earlier.plan.baseline
+    experiments = earlier.plan.experiments | plan.experiments
+    used = {cell.experiment for cell in cells.values()}
     return replace(
         plan,
+        experiments={name: own for name, own in experiments.items() if name in used},
+        judge_by=plan.judge_by or earlier.plan.judge_by,
         cells=list(cells.values()),
         note=plan.note or earlier.plan.note,
         baseline=baseline if any(cell.arm == baseline for cell in cells.values()) else None,

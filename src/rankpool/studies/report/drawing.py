@@ -67,7 +67,9 @@ def name_rows(axes: Axes, labels: Sequence[str]) -> None:
     axes.spines["left"].set_visible(False)
 
 
-def forest(axes: Axes, rows: Sequence[tuple[str, Comparison, dict[str, Any]]], scale: int) -> None:
+def forest(
+    axes: Axes, rows: Sequence[tuple[str, Comparison, dict[str, Any]]], scale: float
+) -> None:
     """For each label, the seeds' differences, and their mean with its interval in this style."""
     axes.axvline(0, **GUIDE)
     for row, (_, test, style) in enumerate(rows):

@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from tabulate import tabulate
 
+from rankpool.files import write_text
 from rankpool.studies.report.numbers import MINUS
-from rankpool.studies.report.tables import Table
 
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -24,6 +26,8 @@ _LATEX = {
     "\N{MULTIPLICATION SIGN}": r"$\times$",
     "\N{EN DASH}": r"\textendash{}",
     "\N{EM DASH}": r"\textemdash{}",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
     MINUS: "$-$",
 }
 _LATEX_HEAD = r"""% Needs booktabs. With graphicx too, a table that is wider than the text shrinks.
@@ -34,6 +38,44 @@ _LATEX_HEAD = r"""% Needs booktabs. With graphicx too, a table that is wider tha
 _LETTERS = "ßæÆøØœŒłŁ°"
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
 _GREEK = re.compile(r"GREEK SMALL LETTER (?!OMICRON)([A-Z]+)")
+
+
+class Strong(str):
+    """A cell that is set in bold."""
+
+
+@dataclass
+class Table:
+    """Cells of plain text. A column with no content is left out.
+
+    Attributes:
+        words: The names of the columns that are aligned left.
+        wraps: Whether the last column holds sentences, which need several lines.
+    """
+
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    words: Collection[str] = ("Experiment", "Arm", "Verdict", "Layer", "Status", "Error", "Chosen")
+    wraps: bool = False
+
+    def __post_init__(self) -> None:
+        used = [i for i in range(len(self.header)) if any(row[i] for row in self.rows)]
+        self.header = [self.header[i] for i in used]
+        self.rows = [[row[i] for i in used] for row in self.rows]
+
+    @property
+    def is_numeric(self) -> list[bool]:
+        return [name not in self.words for name in self.header]
+
+
+def write_tables(stem: Path, tables: Sequence[Table]) -> None:
+    write_text(stem.with_suffix(".md"), as_markdown(tables))
+    write_text(stem.with_suffix(".tex"), as_latex(tables))
+
+
+def _marked(cells: Sequence[str], escape: Callable[[str], str], bold: str) -> list[str]:
+    return [bold % escape(cell) if isinstance(cell, Strong) else escape(cell) for cell in cells]
 
 
 def _one_line(text: str) -> str:
@@ -63,11 +105,13 @@ def _latex_character(character: str) -> str:
 
 def as_latex(tables: Sequence[Table]) -> str:
     def line(cells: Sequence[str]) -> str:
-        return "    " + " & ".join(map(latex_text, cells)) + r" \\"
+        return "    " + " & ".join(_marked(cells, latex_text, r"\textbf{%s}")) + r" \\"
 
     lines = [_LATEX_HEAD]
     for table in tables:
         columns = "".join("r" if numeric else "l" for numeric in table.is_numeric)
+        if table.wraps:
+            columns = columns[:-1] + r"p{0.72\linewidth}"
         lines += [
             r"\begin{table}[htbp]",
             r"  \centering",
@@ -93,7 +137,9 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
     lines = []
     for table in tables:
-        header, *rows = ([*map(markdown_text, row)] for row in [table.header, *table.rows])
+        header, *rows = (
+            _marked(row, markdown_text, "**%s**") for row in [table.header, *table.rows]
+        )
         rule = ["---:" if numeric else "---" for numeric in table.is_numeric]
         lines += [markdown_text(table.caption), "", line(header), line(rule), *map(line, rows), ""]
     return "\n".join(lines)

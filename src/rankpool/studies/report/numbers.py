@@ -11,8 +11,12 @@ MINUS = "\N{MINUS SIGN}"
 
 @dataclass(frozen=True)
 class Unit:
+    """`mark` follows a heading, and `steps` a difference."""
+
     scale: float
     digits: int
+    mark: str = ""
+    steps: str = ""
 
     def text(self, value: float, sign: str = "") -> str:
         if math.isnan(value):
@@ -32,7 +36,20 @@ class Unit:
         return f"{self.text(test.diff, '+')} {self.interval(test)}".strip() if test else ""
 
 
-PERCENT, LOSS, POSITION, SECONDS = Unit(100, 2), Unit(1, 4), Unit(1, 2), Unit(1, 2)
+PERCENT = Unit(100, 2, " (%)", " points")
+LOSS, POSITION, SECONDS = Unit(1, 4), Unit(1, 2), Unit(1, 2)
+
+
+def unit_of(measure: str) -> Unit:
+    return LOSS if measure == "loss" else PERCENT
+
+
+def words(measure: str) -> str:
+    return measure.replace("_", " ")
+
+
+def heading(measure: str) -> str:
+    return words(measure) + unit_of(measure).mark
 
 
 def p_text(p: float) -> str:

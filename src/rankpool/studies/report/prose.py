@@ -2,18 +2,19 @@
 
 import math
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rankpool.config.settings import as_flags, value_text
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.plan import seeds_text
-from rankpool.studies.report.numbers import PERCENT, p_text
+from rankpool.studies.report.numbers import p_text, unit_of, words
 from rankpool.studies.statistics import MOST_SEEDS, Comparison
 
 CAVEATS = {
     "correction": "The interval excludes zero, but unlike the verdict it is not corrected for the "
-    "number of arms, or for seeds being added after a look at the results.",
+    "number of comparisons, or for seeds being added after a look at the results.",
     "divergence": "The one that is ahead diverged on other seeds, which the interval leaves out.",
 }
 
@@ -22,41 +23,43 @@ def verdicts(analysis: Analysis) -> list[str]:
     return [
         f"{arm} was tested on other data than {analysis.baseline}, so there is no verdict."
         if arm in analysis.apart
-        else _verdict(arm, analysis.baseline, test)
-        for arm, test in analysis.accuracy.items()
+        else _verdict(arm, analysis.baseline, test, analysis.measure)
+        for arm, test in analysis.verdicts.items()
     ]
 
 
-def _verdict(arm: str, baseline: str, test: Comparison) -> str:
-    count, points = len(test.differences), f"{PERCENT.text(test.diff, '+')} points"
+def _verdict(arm: str, baseline: str, test: Comparison, measure: str) -> str:
+    count, unit = len(test.differences), unit_of(measure)
+    lead = unit.text(test.diff, "+") + unit.steps
+    lead += "" if measure == "accuracy" else f" in {words(measure)}"
+    pair = f"{arm} against {baseline}"
     if not test.verdict:
-        found = f"{points} on one seed" if count else "no seed has a test score for both"
-        return f"{arm} against {baseline}: {found}. A verdict needs two seeds or more."
+        found = f"{lead} on one seed" if count else "no seed has a test score for both"
+        return f"{pair}: {found}. A verdict needs two seeds or more."
     if not any(test.differences):
-        return f"{arm} against {baseline} is inconclusive: equal accuracy on each of {count} seeds."
+        return f"{pair} is inconclusive: equal {words(measure)} on each of {count} seeds."
     p = p_text(test.p_adjusted)
-    interval = "" if test.has_no_spread else f"95% interval {PERCENT.interval(test)}, "
+    interval = "" if test.has_no_spread else f"95% interval {unit.interval(test)}, "
     seeds = f"{count} seeds" + (f", look {test.look}" if test.look > 1 else "")
-    evidence = f"{points} ({interval}corrected p {p if '<' in p else f'= {p}'}, {seeds})."
+    evidence = f"{lead} ({interval}corrected p {p if '<' in p else f'= {p}'}, {seeds})."
     if test.verdict != "inconclusive":
-        parts = [f"{arm} is {test.verdict} than {baseline}: {evidence}", _ruled_out(test)]
+        parts = [f"{arm} is {test.verdict} than {baseline}: {evidence}", _ruled_out(test, measure)]
     else:
-        opening = f"{arm} against {baseline} is inconclusive: {evidence}"
-        parts = [opening, CAVEATS.get(test.caveat, ""), _ruled_out(test), _outlook(test)]
+        opening = f"{pair} is inconclusive: {evidence}"
+        parts = [opening, CAVEATS.get(test.caveat, ""), _ruled_out(test, measure), _outlook(test)]
     return " ".join(filter(None, parts))
 
 
-def _ruled_out(test: Comparison) -> str:
+def _ruled_out(test: Comparison, measure: str) -> str:
     if math.isnan(test.bound_low):
         return ""
+    # No accuracy can change by more than 1.
+    unit, (up, most) = unit_of(measure), ("rise", math.inf) if measure == "loss" else ("gain", 1)
     # Without a verdict there is a bound on each side of zero; with one, only the far bound is news.
     limits = [
-        f"a {change} of more than {PERCENT.text(bound)} points"
-        for change, bound, excluded in [
-            ("gain", test.bound_high, "worse"),
-            ("drop", -test.bound_low, "better"),
-        ]
-        if test.verdict != excluded and bound < 1  # no accuracy can change by more
+        f"a {change} of more than {unit.text(sign * bound)}{unit.steps}"
+        for change, sign, bound in [(up, 1, test.bound_high), ("drop", -1, test.bound_low)]
+        if (test.verdict == "inconclusive" or sign * test.diff > 0) and sign * bound < most
     ]
     return f"The data rules out {' and '.join(limits) or 'nothing yet'}."
 
@@ -69,9 +72,21 @@ def _outlook(test: Comparison) -> str:
     return f"About {test.seeds_needed} seeds in all would settle a difference of this size."
 
 
-def cautions(analysis: Analysis) -> list[str]:
+def cautions(family: Sequence[Analysis]) -> list[str]:
     """What a reader must know before trusting the verdicts."""
-    notes = [analysis.study.plan.note, shortening(analysis), *_lost_runs(analysis)]
+    places: dict[str, list[str]] = {}
+    for analysis in family:
+        for note in _cautions(analysis):
+            places.setdefault(note, []).append(analysis.experiment)
+    notes = [
+        note if len(names) == len(family) else f"{', '.join(names)}: {note}"
+        for note, names in places.items()
+    ]
+    return list(filter(None, [family[0].study.plan.note, *notes]))
+
+
+def _cautions(analysis: Analysis) -> list[str]:
+    notes = [shortening(analysis), *_lost_runs(analysis)]
     if analysis.is_search:
         notes.append(
             "No run was scored on test data, so there is no verdict. The best validation score "
@@ -95,7 +110,7 @@ def cautions(analysis: Analysis) -> list[str]:
     notes += [
         f"{arm} differs from {analysis.baseline} by the same amount on every seed, so its p is "
         "that of a sign test, and it has no interval."
-        for arm, test in analysis.accuracy.items()
+        for arm, test in analysis.verdicts.items()
         if test.has_no_spread and test.diff
     ]
     for what, path in [
@@ -104,15 +119,16 @@ def cautions(analysis: Analysis) -> list[str]:
         ("versions of rankpool", ("versions", "rankpool")),
         ("versions of torch", ("versions", "torch")),
     ]:
-        if len(values := _recorded(analysis, *path)) > 1:
+        if len(values := recorded(analysis, *path)) > 1:
             notes.append(f"The runs had different {what}: {', '.join(values)}.")
     return list(filter(None, notes))
 
 
 def shortening(analysis: Analysis) -> str:
     notes = []
-    for arm, group in analysis.chosen.items():
-        epochs, full = group.settings.get("trainer.max_epochs"), analysis.study.full_epochs.get(arm)
+    for group in analysis.chosen.values():
+        epochs = group.settings.get("trainer.max_epochs")
+        full = analysis.study.full_epochs.get(group.cell.series)
         if epochs and full and 0 < epochs < full:
             notes.append(f"{epochs} of the experiment's {full} epochs")
         for limit in ("limit_train_batches", "limit_test_batches", "max_steps", "max_time"):
@@ -134,7 +150,7 @@ def _lost_runs(analysis: Analysis) -> Iterator[str]:
             ]
             if lost:
                 done = f"{len(group.finished)} of {len(group.records)} runs finished"
-                yield f"{group.cell.label}: {done}; {'; '.join(lost)}."
+                yield f"{replace(group.cell, experiment='').label}: {done}; {'; '.join(lost)}."
 
 
 def _grid_edges(analysis: Analysis) -> Iterator[str]:
@@ -153,32 +169,42 @@ def is_number(value: Any) -> bool:
 def setting(analysis: Analysis) -> str:
     """The experiment in a few words, for a caption."""
     groups = analysis.chosen.values()
-    names = _distinct(group.settings.get("name") for group in groups) or [analysis.study.plan.name]
+    names = _distinct(analysis.experiment or group.settings.get("name") for group in groups)
     epochs = _distinct(group.settings.get("trainer.max_epochs") for group in groups)
     length = f", {' or '.join(epochs)} epochs" if epochs else ""
-    return f"{', '.join(names)}{length}{' (shortened)' if shortening(analysis) else ''}"
+    return (
+        (", ".join(names) or analysis.name) + length + " (shortened)" * bool(shortening(analysis))
+    )
 
 
-def method(analysis: Analysis) -> list[tuple[str, str]]:
-    """How the runs were made, as (name, text) rows."""
+def by_name(texts: Mapping[str, str]) -> str:
+    """The one text that all have, or else each with the names that have it."""
+    names: dict[str, list[str]] = {}
+    for name, text in texts.items():
+        names.setdefault(text, []).append(name)
+    if len(names) < 2:
+        return next(iter(names), "")
+    return "; ".join(f"{text or 'none'} [{', '.join(own)}]" for text, own in names.items())
+
+
+def provenance(analysis: Analysis) -> list[tuple[str, str]]:
+    """What it takes to repeat the runs, as (name, text) rows."""
     plan, records = analysis.study.plan, analysis.records
     versions = [
-        f"{package} {' or '.join(_recorded(analysis, 'versions', package))}"
+        f"{package} {' or '.join(recorded(analysis, 'versions', package))}"
         for package in ("rankpool", "torch", "lightning", "python")
-        if _recorded(analysis, "versions", package)
+        if recorded(analysis, "versions", package)
     ]
+    shared = [*as_flags(plan.shared_settings(analysis.experiment)), *as_flags(plan.flags)]
     rows = [
         ("Experiment", setting(analysis)),
-        ("Flags of every run", shlex.join([*as_flags(plan.settings), *as_flags(plan.flags)])),
+        ("Flags of every run", shlex.join(shared)),
         *(
             (f"Arm {arm}", shlex.join(as_flags(group.cell.overrides | group.cell.grid)))
             for arm, group in analysis.chosen.items()
         ),
-        ("Seeds", seeds_text(sorted({record.run.seed for record in records}))),
-        ("Validation samples", ", ".join(_recorded(analysis, "val", "count"))),
-        ("Test samples", ", ".join(_recorded(analysis, "test", "count"))),
-        ("Device", ", ".join(_recorded(analysis, "hardware", "device"))),
-        ("CPU threads of each run", ", ".join(_recorded(analysis, "hardware", "threads"))),
+        ("Device", ", ".join(recorded(analysis, "hardware", "device"))),
+        ("CPU threads of each run", ", ".join(recorded(analysis, "hardware", "threads"))),
         ("Precision", ", ".join(_distinct(r.result.get("precision") for r in records))),
         ("Versions", ", ".join(versions)),
         ("Commit", ", ".join(_distinct(r.result.get("git_commit") for r in records))),
@@ -186,7 +212,7 @@ def method(analysis: Analysis) -> list[tuple[str, str]]:
     return [row for row in rows if row[1]]
 
 
-def _recorded(analysis: Analysis, section: str, key: str) -> list[str]:
+def recorded(analysis: Analysis, section: str, key: str) -> list[str]:
     return _distinct(record.result.get(section, {}).get(key) for record in analysis.records)
 
 

@@ -10,8 +10,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 from rankpool.config.settings import value_text
 from rankpool.plotting import epoch_axis, panels, short
 from rankpool.run_folder import SHIFTS
-from rankpool.studies.analysis import Analysis, Group
+from rankpool.studies.analysis import Analysis, direction
+from rankpool.studies.records import Group
 from rankpool.studies.report.drawing import Drawn, add_legend, band, forest, look
+from rankpool.studies.report.numbers import heading, unit_of, words
 from rankpool.studies.report.prose import is_number
 from rankpool.studies.statistics import Comparison, mean_and_sd
 
@@ -20,8 +22,14 @@ _INTERVALS = "Dots are seeds; the marker is their mean, with its 95% t interval.
 
 def differences(analysis: Analysis) -> Drawn | None:
     measures = [
-        ("test accuracy, points (higher is better)", analysis.accuracy, 100),
-        ("test loss (lower is better)", analysis.loss, 1),
+        (
+            f"test {words(name)}, points (higher is better)"
+            if direction(name) > 0
+            else "test loss (lower is better)",
+            analysis.against_baseline(f"test_{name}"),
+            unit_of(name).scale,
+        )
+        for name in analysis.measures
     ]
     return _forest(analysis, measures, f"Each arm minus {analysis.baseline}, on the same seed.")
 
@@ -44,7 +52,9 @@ def shifts(analysis: Analysis) -> Drawn | None:
 
 
 def _forest(
-    analysis: Analysis, measures: Sequence[tuple[str, Mapping[str, Comparison], int]], caption: str
+    analysis: Analysis,
+    measures: Sequence[tuple[str, Mapping[str, Comparison], float]],
+    caption: str,
 ) -> Drawn | None:
     arms = [arm for arm, test in measures[0][1].items() if test.differences]
     if not arms:
@@ -61,9 +71,11 @@ def curves(analysis: Analysis) -> Drawn | None:
     metrics = {arm: own for arm, group in analysis.chosen.items() if (own := _metrics(group))}
     if not metrics:
         return None
-    baseline = metrics.get(analysis.baseline, {}).get("val/acc")
+    accuracy = next(name for name in analysis.measures if name != "loss")
+    logged = f"val/{accuracy.replace('accuracy', 'acc')}"
+    baseline = metrics.get(analysis.baseline, {}).get(logged)
     labels = {
-        "val/acc": "validation accuracy (%)",
+        logged: f"validation {heading(accuracy)}",
         # Late in training the curves lie on top of each other, and only this tells them apart.
         "lead": short(f"minus {analysis.baseline}, points"),
         "val/loss": "validation loss",
@@ -73,7 +85,7 @@ def curves(analysis: Analysis) -> Drawn | None:
     figure, all_axes = panels(4, 2.4, columns=2, sharex=True)
     for axes, (name, label) in zip(all_axes, labels.items(), strict=True):
         for arm, own in metrics.items():
-            table = own.get("val/acc" if name == "lead" else name)
+            table = own.get(logged if name == "lead" else name)
             if name == "lead" and table is not None:
                 table = None if baseline is None else table - baseline
             if table is None:
@@ -88,7 +100,7 @@ def curves(analysis: Analysis) -> Drawn | None:
     add_legend(figure, analysis, list(metrics), marker=None)
     caption = (
         "Learning curves: the mean over seeds, in a band of one standard deviation. Top right: "
-        f"validation accuracy minus that of {analysis.baseline} on the same seed."
+        f"validation {words(accuracy)} minus that of {analysis.baseline} on the same seed."
     )
     return Drawn(figure, caption + " The dashed line is the end of pretraining." * any(switches))
 
@@ -104,7 +116,7 @@ def _metrics(group: Group) -> dict[str, pd.DataFrame]:
 
 
 def grid(analysis: Analysis, key: str) -> Drawn | None:
-    """Accuracy against one setting of the grid. For the learning rate, the paper's figure 6."""
+    """The score against one setting of the grid. For the learning rate, the paper's figure 6."""
     by_arm = {
         arm: varied
         for arm, groups in analysis.groups.items()
@@ -113,14 +125,15 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
     values = {value_text(g.cell.grid[key]): g.cell.grid[key] for gs in by_arm.values() for g in gs}
     if len(values) < 2:
         return None
+    measure = analysis.measure
     numeric = all(map(is_number, values.values()))
     places = values if numeric else {text: index for index, text in enumerate(values)}
     splits = {"val": "validation"} | ({} if analysis.is_search else {"test": "test"})
     figure, all_axes = panels(len(splits), 3.0, sharey=True)
     for axes, (split, label) in zip(all_axes, splits.items(), strict=True):
         for arm, groups in by_arm.items():
-            _draw_grid_arm(axes, analysis, arm, groups, key, places, f"{split}_accuracy")
-        axes.set(xlabel=short(key), ylabel=f"{label} accuracy (%)")
+            _draw_grid_arm(axes, analysis, arm, groups, key, places, f"{split}_{measure}")
+        axes.set(xlabel=short(key), ylabel=f"{label} {heading(measure)}")
         axes.tick_params(labelleft=True)
         if not numeric:
             axes.set_xticks(range(len(values)), [*map(short, values)], rotation=20, ha="right")
@@ -131,11 +144,12 @@ def grid(analysis: Analysis, key: str) -> Drawn | None:
             axes.xaxis.set_minor_formatter(NullFormatter())
     add_legend(figure, analysis, list(by_arm))
     caption = (
-        f"Accuracy against {key}: mean and standard deviation over seeds. The ring is each arm's "
-        "choice, made on validation data alone."
+        f"{words(measure).capitalize()} against {key}: mean and standard deviation over seeds. "
+        "The ring is each arm's choice, made on validation data alone."
     )
     drawn = [group for groups in by_arm.values() for group in groups]
-    if limits := _without_collapses([g.values(f"{s}_accuracy") for g in drawn for s in splits]):
+    points = [group.values(f"{split}_{measure}") for group in drawn for split in splits]
+    if measure != "loss" and (limits := _without_collapses(points)):
         all_axes[0].set_ylim(limits)
         caption += " Means far below the rest are off the scale; the grid's table has them."
     if len(analysis.grid_keys) > 1:
@@ -168,9 +182,10 @@ def _draw_grid_arm(
     name: str,
 ) -> None:
     chosen, style, line = analysis.chosen[arm], look(analysis, arm), []
+    scale = unit_of(analysis.measure).scale
     for group in groups:
         x = places[value_text(group.cell.grid[key])]
-        mean, sd = (100 * figure for figure in mean_and_sd(group.values(name)))
+        mean, sd = (scale * figure for figure in mean_and_sd(group.values(name)))
         if group.cell.grid | {key: None} == chosen.cell.grid | {key: None}:
             line.append((x, mean, sd))
         else:
