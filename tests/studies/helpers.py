@@ -25,22 +25,27 @@ def write_yaml(path, content):
     return path
 
 
-def made_up_study(path, cells):
-    """Each cell is (arm, grid, outcomes), with a test accuracy, (val, test) or status per seed."""
-    plan = Plan("made_up", [])
-    for arm, grid, outcomes in cells:
-        plan.cells.append(Cell(arm, {"model.pool": "awp"}, grid, list(range(len(outcomes)))))
+def made_up_study(path, cells, select_by=None):
+    """Each cell is (arm, grid, outcomes), and then its experiment if there are several.
+
+    An outcome is a status, a test accuracy, (val, test), or those and their balanced forms.
+    """
+    plan = Plan("made_up", [], experiments={name: {} for cell in cells for name in cell[3:]})
+    for arm, grid, outcomes, *experiment in cells:
+        cell = Cell(arm, {"model.pool": "awp"}, grid, list(range(len(outcomes))), *experiment)
+        plan.cells.append(cell)
         for seed, outcome in enumerate(outcomes):
-            run = Run(plan.cells[-1], seed, path)
+            run = Run(cell, seed, path)
             if outcome in ("diverged", "failed"):
                 run.record_failure(outcome, f"It <b>{outcome}</b>.")
             elif outcome != "unfinished":
-                _write_run(run, *(outcome if isinstance(outcome, tuple) else (outcome, outcome)))
-    Study(path, plan, 1, {cell.arm: 20 for cell in plan.cells}).write()
+                scores = outcome if isinstance(outcome, tuple) else (outcome, outcome)
+                _write_run(run, (select_by or {}).get(cell.experiment), *scores)
+    Study(path, plan, 1, {cell.series: 20 for cell in plan.cells}).write()
     return path
 
 
-def _write_run(run, val, test):
+def _write_run(run, select_by, val, test, *balanced):
     shifts = {f"shift{n}_{k}": test - 0.1 * n for n in (1, 2) for k in ("accuracy", "consistency")}
     result = {
         "format": 1,
@@ -53,6 +58,9 @@ def _write_run(run, val, test):
         "time": {"epoch_seconds": [9.0, 1.0, 1.0]},
     }
     config = {"name": "digits", "trainer": {"max_epochs": 3}, "finetune": {"start_epoch": 1}}
+    config |= {"model": {"select_by": select_by}} if select_by else {}
+    for split, score in zip(("val", "test"), balanced, strict=False):
+        result[split]["balanced_accuracy"] = score
     files = {
         "result.json": json.dumps(result),
         "config.yaml": yaml.safe_dump(config | {"seed_everything": run.seed}),
