@@ -2,6 +2,8 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 from scipy import stats
@@ -163,6 +165,22 @@ def test_an_arm_that_cannot_run_on_the_last_experiment_is_refused_first(tmp_path
     args = study_args(tmp_path / "out", f"--experiments=digits,{narrow}", "--pools=max")
     assert "The arm max on lenet cannot run" in refusal(capsys, *args)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--model.label_smoothing=0.1", "awp: model.label_smoothing was null and is now 0.1\n"),
+        ("--judge_by=balanced_accuracy", "awp: they have no balanced_accuracy to judge by\n"),
+    ],
+)
+def test_older_runs_are_not_mixed_with_ones_that_use_a_later_setting(
+    tmp_path, capsys, flag, message
+):
+    out = shutil.copytree(Path(__file__).parents[1] / "stored/format1", tmp_path / "study")
+    flags = json.loads((out / "study.json").read_text())["plan"]["flags"]
+    args = ["study", f"--out={out}", "--pools=max,awp", "--workers=0", *flags, flag]
+    assert message in refusal(capsys, *args)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,28 @@ def test_a_bayesian_search_sees_each_result_and_continues(tmp_path, monkeypatch,
     assert f"Best best/val_loss: {min(losses):.4f}" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("content", "flags", "best", "measure"),
+    [
+        ({}, ["--model.select_by=loss"], min, "loss"),
+        (
+            {"metric": {"name": "best/val_balanced_acc", "goal": "maximize"}},
+            [],
+            max,
+            "balanced_accuracy",
+        ),
+    ],
+)
+def test_a_sweep_and_its_report_go_by_its_metric_or_else_by_select_by(
+    tmp_path, capsys, content, flags, best, measure
+):
+    file = sweep_file(tmp_path, parameters={"optimizer.lr": {"values": [1e-9, 0.1]}}, **content)
+    main(sweep_args(file, *flags))
+    score = best(float(row[f"val_{measure}"]) for row in read_rows(tmp_path / "out/runs.csv"))
+    assert f"val_{measure.replace('accuracy', 'acc')}: {score:.4f}" in capsys.readouterr().out
+    assert read_rows(tmp_path / "out/summary.csv")[0]["measure"] == measure
+
+
 def test_a_random_search_ends_when_it_has_tried_everything(tmp_path):
     file = sweep_file(
         tmp_path, method="random", parameters={"data.flip": {"values": [True, False]}}

@@ -16,7 +16,7 @@ from rankpool.errors import InputError
 from rankpool.identity import edited_code
 from rankpool.studies.folder import Study
 from rankpool.studies.plan import MEASURES, Cell
-from rankpool.studies.records import ALWAYS, FIGURES, Group, Record
+from rankpool.studies.records import ALWAYS, FIGURES, Group, Record, lacks
 from rankpool.studies.statistics import Comparison, compare
 
 Place = tuple[str, str]  # an experiment and an arm
@@ -58,7 +58,7 @@ class Analysis:
         self.study, self.experiment, self.family = Study.read(path), experiment, [self]
         plan = self.study.plan
         self.baseline = plan.checked_baseline(baseline)
-        groups = [Group.read(cell, path) for cell in plan.cells if cell.experiment == experiment]
+        groups = [Group.read(c, self.study) for c in plan.cells if c.experiment == experiment]
         self.groups = {
             arm: own
             for arm in [self.baseline, *plan.arms]
@@ -216,7 +216,7 @@ def _measure(groups: Sequence[Group], asked: str | None) -> str:
     measure = asked or first.get("model.select_by") or MEASURES[0]
     check_choice("judge_by", measure, MEASURES)
     for record in (record for group in groups for record in group.finished):
-        if measure not in record.result.get("test", record.result.get("val", [measure])):
+        if lacks(record.result, measure):
             raise InputError(
                 f"{record.run.label} has no {measure}, which few-shot runs and those of format 1 "
                 "lack. Give --judge_by accuracy or loss."

@@ -57,12 +57,6 @@ class Run:
     def identity(self) -> Identity | None:
         return Identity.read(self.folder.identity)
 
-    def saved_settings(self) -> Settings | None:
-        """The flattened config of a run that has started."""
-        if not self.folder.config.exists():
-            return None
-        return flatten(read_yaml(self.folder.config))
-
 
 @dataclass
 class Study:
@@ -73,6 +67,7 @@ class Study:
         full_epochs: For each `Cell.series`, the length of its experiment before any override.
         accepted_code: The digests of edited code that the user has declared alike.
         looks: For each, the numbers of seeds that successive commands have brought it to.
+        defaults: For each, what a run has for a setting that was added after it was made.
     """
 
     path: Path
@@ -81,6 +76,7 @@ class Study:
     full_epochs: dict[str, int | None]
     accepted_code: list[str] = field(default_factory=list)
     looks: dict[str, list[int]] = field(default_factory=dict)
+    defaults: dict[str, Settings] = field(default_factory=dict)
 
     @classmethod
     def read(cls, path: Path) -> "Study":
@@ -103,6 +99,12 @@ class Study:
         if path.is_file() or has_contents(path):
             raise InputError(f"{path} is in use and is not a study's folder. Choose another --out.")
         return None
+
+    def settings_of(self, run: Run) -> Settings:
+        """The flattened config of a run, which is empty until it has started."""
+        if not run.folder.config.exists():
+            return {}
+        return self.defaults.get(run.cell.series, {}) | flatten(read_yaml(run.folder.config))
 
     def write(self) -> None:
         content: Any = {"format": STUDY_FORMAT} | asdict(self)

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from rankpool.config.settings import Settings, value_text
 from rankpool.errors import InputError
 from rankpool.identity import Identity
 from rankpool.run_folder import SHIFTS
-from rankpool.studies.folder import Run, Status, differences
+from rankpool.studies.folder import Run, Status, Study, differences
 from rankpool.studies.plan import MEASURES, REFERRING, Cell
 
 # The figures of a run, by their columns in `runs.csv`, and their paths in `result.json`.
@@ -39,15 +38,13 @@ class Record:
     identity: Identity | None
 
     @classmethod
-    def read(cls, run: Run) -> "Record":
+    def read(cls, run: Run, study: Study) -> "Record":
         status = run.status()
         try:
             result = run.folder.read_result() if status == "finished" else {}
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"Cannot read {run.folder.result}: {error}") from None
-        return cls(
-            run, status, run.saved_settings() or {}, result, run.identity() if result else None
-        )
+        return cls(run, status, study.settings_of(run), result, run.identity() if result else None)
 
     def figure(self, name: str) -> float:
         """A number from the result by its name in `FIGURES`, or NaN."""
@@ -67,8 +64,8 @@ class Group:
     records: list[Record]
 
     @classmethod
-    def read(cls, cell: Cell, study: Path) -> "Group":
-        group = cls(cell, [Record.read(Run(cell, seed, study)) for seed in cell.seeds])
+    def read(cls, cell: Cell, study: Study) -> "Group":
+        group = cls(cell, [Record.read(Run(cell, seed, study.path), study) for seed in cell.seeds])
         _require_alike(group)
         return group
 
@@ -104,6 +101,10 @@ class Group:
             for layer, position in record.result.get("rank_positions", {}).items():
                 positions.setdefault(layer, []).append(position)
         return positions
+
+
+def lacks(result: dict[str, Any], measure: str) -> bool:
+    return any(measure not in result[split] for split in ("val", "test") if split in result)
 
 
 def _require_alike(group: Group) -> None:

@@ -9,6 +9,7 @@ from rankpool.identity import edited_code
 from rankpool.studies.execution.jobs import Resolved
 from rankpool.studies.folder import Run, Study, differences, runs_of
 from rankpool.studies.plan import Plan
+from rankpool.studies.records import lacks
 
 
 def require_one_validation_set(plan: Plan, resolved: Mapping[str, Resolved]) -> None:
@@ -48,8 +49,8 @@ def outdated_runs(study: Study, resolved: Mapping[str, Resolved], redo: bool) ->
 
 
 def _changes(study: Study, run: Run, now: Resolved) -> list[str]:
-    saved, identity = run.saved_settings(), run.identity()
-    if saved is None:
+    saved, identity = study.settings_of(run), run.identity()
+    if not saved:
         return []
     changed = differences(saved, now.config.flat, has_fingerprints=bool(identity))
     for key, source in study.plan.sources(run.cell).items():
@@ -62,6 +63,9 @@ def _changes(study: Study, run: Run, now: Resolved) -> list[str]:
     reasons = [
         f"{k} was {value_text(a)} and is now {value_text(b)}" for k, (a, b) in changed.items()
     ]
+    measure = study.plan.judge_by
+    if measure and run.status() == "finished" and lacks(run.folder.read_result(), measure):
+        reasons.append(f"they have no {measure} to judge by")
     if identity:
         reasons += identity.changes(now.identity)
         if edited := edited_code([identity, now.identity], study.accepted_code):

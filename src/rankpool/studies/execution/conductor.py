@@ -58,6 +58,8 @@ class Conductor:
 
         full_epochs = {cell.series: self.resolved[cell.folder].full_epochs for cell in plan.cells}
         study = Study(self.path, plan, self.threads, full_epochs)
+        for cell in plan.cells:
+            study.defaults.setdefault(cell.series, {}).update(self.resolved[cell.folder].defaults)
         if earlier:
             study.accepted_code, study.looks = earlier.accepted_code, earlier.looks
         if self.accept_code:

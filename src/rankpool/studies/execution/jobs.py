@@ -6,12 +6,14 @@ import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
-from rankpool.config.settings import Config
+from rankpool.config.settings import Config, Settings, as_list
 from rankpool.errors import DivergedError, InputError
 from rankpool.identity import Identity
+from rankpool.signatures import keywords
 from rankpool.studies.folder import Run
 from rankpool.studies.plan import Cell, Plan
 
@@ -23,12 +25,14 @@ class Resolved:
     Attributes:
         full_epochs: The length of its experiment before any override.
         pretraining: Equal for cells that pretrain alike, and None if it cannot be shared.
+        defaults: The settings of its task and its data that are as their classes have them.
     """
 
     config: Config
     identity: Identity
     full_epochs: int | None
     pretraining: str | None
+    defaults: Settings
 
 
 def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
@@ -43,6 +47,7 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
     from rankpool.runs.fit import Training
     from rankpool.runs.pretraining import pretraining_identity
     from rankpool.runs.process import run_conditions
+    from rankpool.tasks import FewShotTask
 
     needed = {source.folder for cell in cells for source in plan.sources(cell).values()}
     resolved = {}
@@ -57,6 +62,11 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
                 _require_fit_for_study(cell, config)
                 training = Training(config)
                 task = training.task
+                if plan.judge_by == "balanced_accuracy" and isinstance(task, FewShotTask):
+                    raise InputError(
+                        "few-shot runs have no balanced accuracy to judge by. Give the "
+                        "experiments that have one `model.select_by: balanced_accuracy`."
+                    )
             except InputError as error:
                 raise InputError(f"The arm {cell.label} cannot run: {error}") from None
             if cell.folder in needed:
@@ -64,10 +74,21 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             full_epochs = None
             with suppress(InputError):  # a file that is complete only with the study's settings
                 full_epochs = resolve(configs, {"plugins": config.plugins}).trainer["max_epochs"]
+            defaults = _at_default(config, model=task, data=training.data)
             resolved[cell.folder] = Resolved(
-                config, training.identity, full_epochs, pretraining_identity(config, task)
+                config, training.identity, full_epochs, pretraining_identity(config, task), defaults
             )
     return resolved
+
+
+def _at_default(config: Config, **sections: Any) -> Settings:
+    return {
+        key: config.flat[key]
+        for section, built in sections.items()
+        for name, default in keywords(built.__class__).defaults.items()
+        if config.flat.get(key := f"{section}.{name}") is not None
+        and as_list(config.flat[key]) == as_list(default)
+    }
 
 
 def _require_fit_for_study(cell: Cell, config: Config) -> None:

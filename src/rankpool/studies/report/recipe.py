@@ -97,6 +97,8 @@ def _value(settings: Settings, key: str) -> str:
         return _name(settings.get(f"{key}.class_path", ""))
     if key == "trainer.accumulate_grad_batches" and settings.get(key) == 1:
         return ""
+    if key == "model.backbone_lr" and settings.get(key) == "auto":
+        return "a tenth of that" * bool(settings.get("model.network_options.pretrained"))
     inner = {k.removeprefix(f"{key}."): v for k, v in settings.items() if k.startswith(f"{key}.")}
     value = inner or settings.get(key)
     # A rate of zero freezes what it is for.
