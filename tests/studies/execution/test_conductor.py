@@ -5,7 +5,9 @@ import yaml
 
 from rankpool.cli import main
 from rankpool.config.files import shipped_names
+from rankpool.config.settings import read_flags
 from rankpool.runs.fit import Training
+from rankpool.studies.execution.launch import execute_study
 from rankpool.studies.folder import claimed
 from rankpool.studies.study_file import create_plan
 from tests.helpers import QUICK, read_result, read_rows, refusal
@@ -172,8 +174,12 @@ def test_the_papers_studies_run_when_shortened(name, tmp_path, data_root):
 
 @pytest.mark.parametrize("name", sorted(set(shipped_names("study")) - set(PAPER)))
 def test_every_arm_of_the_other_shipped_studies_is_accepted(name, tmp_path, data_root, capsys):
-    main(["study", name, "--dry_run", f"--out={tmp_path}", f"--data.root={data_root}", *IN_PROCESS])
-    runs = sum(len(cell.seeds) for cell in create_plan(name).cells)
+    plan = create_plan(name, flags={"data.root": data_root, "trainer.accelerator": "cpu"})
+    for experiment, own in plan.experiments.items():
+        if experiment.startswith("omniglot"):
+            own |= read_flags([*OMNIGLOT_FLAGS, "--data.n_query=4"])[0]
+    execute_study(plan, tmp_path, dry_run=True, workers=0)
+    runs = sum(len(cell.seeds) for cell in plan.cells)
     assert f"{runs} of {runs} run(s) are missing" in capsys.readouterr().out
 
 
