@@ -41,9 +41,10 @@ def create_plan(
     shared = _mapping(study.get("settings"), "settings")
     shared |= {"config": study["config"]} if study.get("config") else {}
     settings = _settings(shared, path) | ({"config": as_plain(as_list(configs))} if configs else {})
-    if (configs and experiments is not None) or {"config", "experiments"} <= study.keys():
+    flags = flatten(as_plain(flags or {}))
+    table = _experiments(None if configs else study.get("experiments"), as_plain(experiments), path)
+    if table and (configs or "config" in flags or {"config", "experiments"} <= study.keys()):
         raise InputError("Give a study either one config or its experiments, and not both.")
-    table = {} if configs else _experiments(study.get("experiments"), as_plain(experiments), path)
     if table:
         settings.pop("config", None)
     shared_grid, flagged_grid = _grid(study.get("grid")), _grid(as_plain(grid))
@@ -76,7 +77,6 @@ def create_plan(
     note = note or str(study.get("note") or "")
     if judge_by := judge_by or study.get("judge_by"):
         check_choice("judge_by", judge_by, MEASURES)
-    flags = flatten(as_plain(flags or {}))
     plan = Plan(name, cells, settings, flags, note, baseline, table, judge_by)
     plan.check()
     return plan

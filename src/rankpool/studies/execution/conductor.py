@@ -154,7 +154,7 @@ class Conductor:
         config = self.resolved[run.cell.folder].config
         starts = {key.split(".")[1]: str(s.folder.path) for key, s in _sources(plan, run).items()}
         place = {
-            "group": config.wandb["group"] or f"{plan.name}/{self.path.name}",
+            "group": config.wandb["group"] or f"{plan.name}/{self.path.name}"[-LONGEST_WANDB_NAME:],
             "name": f"{run.cell.label[: LONGEST_WANDB_NAME - 16]} seed {run.seed}",
         }
         own: Any = {"finetune": config.finetune | starts, "wandb": config.wandb | place}

@@ -56,12 +56,15 @@ def leading_table(family: Sequence[Analysis]) -> Table:
     }
     seeds = sorted({len(group.records) for a in family for group in a.chosen.values()})
     caption = (
-        f"Mean ± sd of {prose.by_name(measures)} over {' or '.join(map(str, seeds))} seeds; the "
-        f"best mean is bold. ↑ and ↓ mark an arm that is better or worse than {baseline} (paired "
-        "t-tests, corrected for the whole table and for repeated looks). The mean rank (1 is best) "
-        "and the worst shortfall against an experiment's best arm describe the means, and are not "
-        "tests."
+        f"Mean ± sd of {prose.by_name(measures)} over {' or '.join(map(str, seeds))} "
+        f"seed{'s' * (seeds != [1])}; the best mean is bold. The mean rank (1 is best) and the "
+        "worst shortfall against an experiment's best arm describe the means, and are not tests."
     )
+    if any(analysis.verdicts for analysis in family):
+        caption += (
+            f" ↑ and ↓ mark an arm that is better or worse than {baseline}, by paired t-tests that "
+            "are corrected for the whole table and for repeated looks."
+        )
     if any(len(g.finished) < len(g.records) for a in family for g in a.chosen.values()):
         caption += " In brackets: the runs that finished. An arm that diverged ranks last there."
     if ranks.mean_rank.isna().any():
