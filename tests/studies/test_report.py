@@ -12,7 +12,7 @@ from rankpool.cli import main
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.folder import Study
 from rankpool.studies.report import prose, score_figures
-from rankpool.studies.report.markup import latex_text, markdown_text
+from rankpool.studies.report.markup import Table, as_latex, latex_text, markdown_text
 from tests.helpers import read_rows, refusal, run_python
 from tests.studies.helpers import made_up_study
 
@@ -97,6 +97,7 @@ def test_the_latex_compiles_with_any_character(reported, tmp_path, packages):
     characters = " ".join(latex_text(chr(code)) for code in range(0x2200))
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
+        + as_latex([Table("Many", ["Arm"], [["a"]] * 3, wraps=True)] * 120)
         + f"{(reported / 'table.tex').read_text()}\n{characters.replace(' ', chr(10))}\n"
         + r"\end{document}"
     )

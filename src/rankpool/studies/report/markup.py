@@ -34,6 +34,7 @@ _LATEX_HEAD = r"""% Needs booktabs. With graphicx too, a table that is wider tha
 \providecommand{\fittable}[1]{\sbox0{#1}\makebox[\linewidth]{\ifdim\wd0>\linewidth
   \ifdefined\resizebox\resizebox{\linewidth}{!}{#1}\else#1\fi\else#1\fi}}
 """
+_MOST_FLOATS = 16  # in a row: LaTeX stops if it has to hold back a few dozen
 # What pdfLaTeX can set with no package, besides ASCII.
 _LETTERS = "ßæÆøØœŒłŁ°"
 _ACCENTED = re.compile("[A-Za-z][\u0300-\u0304\u0306-\u0308\u030a-\u030c\u0327]")
@@ -104,14 +105,17 @@ def _latex_character(character: str) -> str:
 
 
 def as_latex(tables: Sequence[Table]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "    " + " & ".join(_marked(cells, latex_text, r"\textbf{%s}")) + r" \\"
+    def line(cells: Sequence[str], wraps: bool = False) -> str:
+        marked = _marked(cells, latex_text, r"\textbf{%s}")
+        if wraps:
+            marked[-1] = rf"\parbox[t]{{0.72\linewidth}}{{\raggedright {marked[-1]}\strut}}"
+        return "    " + " & ".join(marked) + r" \\"
 
     lines = [_LATEX_HEAD]
-    for table in tables:
+    for index, table in enumerate(tables):
+        if index and index % _MOST_FLOATS == 0:
+            lines.append(r"\clearpage")
         columns = "".join("r" if numeric else "l" for numeric in table.is_numeric)
-        if table.wraps:
-            columns = columns[:-1] + r"p{0.72\linewidth}"
         lines += [
             r"\begin{table}[htbp]",
             r"  \centering",
@@ -119,7 +123,7 @@ def as_latex(tables: Sequence[Table]) -> str:
             r"  \medskip\footnotesize\setlength{\tabcolsep}{5pt}",
             rf"  \fittable{{\begin{{tabular}}{{@{{}}{columns}@{{}}}}",
             *(r"    \toprule", line(table.header), r"    \midrule"),
-            *map(line, table.rows),
+            *(line(row, table.wraps) for row in table.rows),
             *(r"    \bottomrule", r"  \end{tabular}}", r"\end{table}", ""),
         ]
     return "\n".join(lines)

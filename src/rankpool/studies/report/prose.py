@@ -197,7 +197,6 @@ def provenance(analysis: Analysis) -> list[tuple[str, str]]:
     ]
     shared = [*as_flags(plan.shared_settings(analysis.experiment)), *as_flags(plan.flags)]
     rows = [
-        ("Experiment", setting(analysis)),
         ("Flags of every run", shlex.join(shared)),
         *(
             (f"Arm {arm}", shlex.join(as_flags(group.cell.overrides | group.cell.grid)))

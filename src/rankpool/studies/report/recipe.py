@@ -18,6 +18,9 @@ _ROWS = {
         "data.n_shot": "{}-shot",
         "data.n_query": "{} queries in an episode",
         "data.class_split": "{} class split",
+        "data.test_episodes": "{} test episodes",
+        "data.image_size": "image size {}",
+        "data.resize": "resized by {}",
     },
     "Network": {
         "model": "{}",
@@ -38,6 +41,8 @@ _ROWS = {
     "Length": {
         "trainer.max_epochs": "{} epochs",
         "data.train_batches": "{} steps in each",
+        "trainer.limit_train_batches": "cut to limit_train_batches = {}",
+        "trainer.max_steps": "{} steps at most",
         "finetune.start_epoch": "the first {} pretraining",
     },
     "Batch size": {
@@ -61,6 +66,7 @@ _ROWS = {
     "Weights scored": {"model.ema": "their moving average (decay {})"},
 }
 _OTHERWISE = {"Schedule": "constant", "Augmentation": "none"}
+_OFF = {"trainer.accumulate_grad_batches": 1, "trainer.max_steps": -1}
 # These have phrases of their own, or do not change what is computed.
 _UNSAID = ("class_path", "lr", "foreach", "fused", "capturable", "differentiable", "last_epoch")
 
@@ -95,7 +101,9 @@ def _value(settings: Settings, key: str) -> str:
     """Empty for a setting that is switched off, or that this run's version or classes lack."""
     if key in ("model", "data"):
         return _name(settings.get(f"{key}.class_path", ""))
-    if key == "trainer.accumulate_grad_batches" and settings.get(key) == 1:
+    if key == "data.batch_size" and "data.n_way" in settings:
+        return f"{settings.get(key)} episode(s)"
+    if key in _OFF and settings.get(key) == _OFF[key]:
         return ""
     if key == "model.backbone_lr" and settings.get(key) == "auto":
         return "a tenth of that" * bool(settings.get("model.network_options.pretrained"))
