@@ -27,6 +27,7 @@ from rankpool.studies.statistics import mean_and_margin
 # The columns that name a run, and its folder.
 Source = tuple[dict[str, Any], RunFolder]
 _ROW, _COLUMN = ["experiment", "arm"], ["ways", "shots"]
+_SHAPE = {"data.n_way", "data.n_shot", "data.n_query"}
 _CHOSEN_HERE = {"data.n_way": "--ways", "data.n_shot": "--shots", "ckpt_path": "--run"}
 
 
@@ -45,7 +46,7 @@ def episode_table(
     if not shapes:
         raise InputError("Give at least one number of ways and one of shots.")
     sources = _of_study(path) if is_study else [_of_run(RunFolder.existing(path))]
-    sources = [source for source in sources if "data.n_way" in _saved(source[1])]
+    sources = [source for source in sources if _SHAPE.issubset(_saved(source[1]))]
     if not sources:
         raise InputError(f"{path} has no finished few-shot run.")
     # The largest episodes come first, so that data too small for them is refused at once.
