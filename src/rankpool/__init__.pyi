@@ -1,5 +1,6 @@
 from . import functional as functional
 from . import testing as testing
+from .api import episodes as episodes
 from .api import fit as fit
 from .api import study as study
 from .inference.run import load_run as load_run

@@ -16,6 +16,13 @@ from tests.probes import CODE, STOP, WATCH, Crash
 
 TWO = ["--trainer.devices=2", "--trainer.accelerator=cpu", "--trainer.logger=false"]
 DIGITS = [*QUICK, "--model.network_options.hidden=[8]", "--model.network_options.dropout=0.3"]
+DIGITS += [
+    "--data.mixup=0.4",
+    "--data.cutmix=1",
+    "--data.erase=0.5",
+    "--data.transform=RandAugment",
+]
+DIGITS += ["--lr_scheduler=WarmupCosine", "--model.class_weights=balanced"]
 
 
 def watched(folder, *flags):

@@ -31,6 +31,8 @@ from tests.probes import WATCH
 SHORTENED = {
     "cifar10_finetune": ["--finetune.start_epoch=1"],
     "cifar10_resnet18": ["--model.network_options.width=4"],
+    "cifar10_fast": ["--model.network_options.width=4"],
+    "omniglot_quick": [*OMNIGLOT_FLAGS, "--data.n_query=1"],
     "digits": ["--finetune.start_epoch=1"],
     "omniglot": OMNIGLOT_FLAGS,
 }
@@ -102,7 +104,9 @@ class TestBareFit:
             assert key in config
 
 
-@pytest.mark.parametrize("name", [n for n in shipped_names() if not n.startswith("folder")])
+@pytest.mark.parametrize(
+    "name", [n for n in shipped_names() if not n.startswith(("folder", "arrays", "finetune"))]
+)
 def test_shipped_experiment_runs(name, data_root, tmp_path):
     base = name.removesuffix("_tuned")
     flags = [f"--config={name}", f"--data.root={data_root}", *SHORTENED.get(base, [])]

@@ -139,7 +139,9 @@ def find_class(key: str, name: Any, *bases: type) -> type:
 def _subclasses(*bases: Any) -> Iterator[type]:
     """The classes that a config can choose, parents first."""
     for kind in (kind for base in bases for kind in base.__subclasses__()):
-        is_our_base = kind.__module__.startswith("rankpool.") and kind.__name__.endswith("Data")
+        is_our_base = kind.__module__.startswith("rankpool.") and kind.__name__.endswith(
+            ("Data", "Task")
+        )
         if not is_our_base and not kind.__name__.startswith("_") and "<" not in kind.__qualname__:
             yield kind
         yield from _subclasses(kind)

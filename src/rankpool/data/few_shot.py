@@ -85,8 +85,8 @@ class FewShotData(EpisodeData):
 
     def setup(self, stage: str = "fit") -> None:
         super().setup(stage)
-        for split in ("train", "val", "test"):
-            self._sampler(split)  # refuses a split that cannot fill an episode
+        for split in () if self.trained else ("train", "val", "test"):
+            self._sampler(split)  # refuses, before training, a split that cannot fill an episode
 
     def content(self, split: Split) -> Iterator[bytes]:
         yield from super().content(split)

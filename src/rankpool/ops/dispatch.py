@@ -20,7 +20,12 @@ _SUM_TYPES = {
 }
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 # The short route asks torch's private state. A torch that lacks any of it takes the operator.
-_QUESTIONS = ("_are_functorch_transforms_active", "_len_torch_dispatch_stack", "_is_tracing", "_has_storage")
+_QUESTIONS = (
+    "_are_functorch_transforms_active",
+    "_len_torch_dispatch_stack",
+    "_is_tracing",
+    "_has_storage",
+)
 _CAN_ASK = all(hasattr(torch._C, n) for n in _QUESTIONS) and hasattr(forward_ad, "_current_level")
 _MOST_REMEMBERED = 1024
 _remembered: dict[tuple[Any, ...], Fused] = {}  # eager calls that have passed the checks
@@ -44,7 +49,9 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = 
     if torch.jit.is_tracing():  # TorchScript cannot record the operator's symbolic sizes
         plain = portable if torch.onnx.is_in_onnx_export() else reference
         return plain.rank_pool(x, weights, window)
-    if torch.compiler.is_exporting() and not (_CAN_ASK and torch._C._are_functorch_transforms_active()):
+    if torch.compiler.is_exporting() and not (
+        _CAN_ASK and torch._C._are_functorch_transforms_active()
+    ):
         return exporting.pool(x, weights, *window, backend)
     if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)

@@ -240,7 +240,9 @@ def _register(operator: Any, kernel: Callable[..., Any], function: Any) -> None:
     torch.library.register_autograd(
         operator,
         lambda ctx, *grads: (*function.backward(ctx, *grads), *[None] * 5),
-        setup_context=lambda ctx, inputs, output: function.setup_context(ctx, boxed(inputs), output),
+        setup_context=lambda ctx, inputs, output: function.setup_context(
+            ctx, boxed(inputs), output
+        ),
         lib=_library,
     )
 

@@ -1,5 +1,7 @@
 """Running a W&B sweep file locally. Its trials become the cells of a study."""
 
+import os
+import re
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +9,6 @@ from typing import Any
 
 import jsonschema
 import numpy as np
-from wandb.sdk.launch.sweeps.utils import create_sweep_command
 
 from rankpool.config.files import find_config, read_yaml
 from rankpool.config.settings import Settings, read_flags, value_text
@@ -28,6 +29,7 @@ METRICS = {
     for measure in MEASURES
 }
 _POOL, _SEED = "model.pool", "seed_everything"
+_VARIABLE = re.compile(r"\$\{envvar:([A-Z0-9_]*)\}")
 _ARGS = ("${args}", "${args_no_equals}")
 # Draws in a row that repeat earlier trials before a search space counts as used up.
 _MOST_REPEATS = 50
@@ -190,7 +192,8 @@ def _best_metric(measure: str) -> dict[str, str]:
 
 
 def _fit_flags(command: list[Any] | None, path: Path) -> list[str]:
-    words = [str(word) for word in create_sweep_command(command)]
+    # W&B puts a variable's name in the place of one that is not set.
+    words = [_VARIABLE.sub(lambda m: os.environ.get(m[1], m[1]), str(w)) for w in command or []]
     words = words[words.index("fit") + 1 :] if "fit" in words else []
     flags = [word for word in words if word not in _ARGS]
     if flags == words or any(word.startswith("${") for word in flags):

@@ -135,7 +135,9 @@ class Task(Replayable):
 
     def penalty(self) -> Tensor | None:
         """The sum of what the `penalty` methods of the network's layers return."""
-        layers: Any = [m for m in self.network.modules() if callable(getattr(type(m), "penalty", 0))]
+        layers: Any = [
+            m for m in self.network.modules() if callable(getattr(type(m), "penalty", 0))
+        ]
         terms = [term for layer in layers if (term := layer.penalty()) is not None]
         return sum(terms[1:], terms[0]) if terms else None
 

@@ -56,6 +56,7 @@ def test_every_gpu_is_used_before_one_is_shared():
 
 def test_gpus_keep_the_names_that_the_user_made_visible(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("rankpool.devices.cuda_fault", lambda: None)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, GPU-a1")
     assert Machine.here().gpus == ("3", "GPU-a1")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")

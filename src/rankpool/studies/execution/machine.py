@@ -28,7 +28,9 @@ class Machine:
     def here(cls) -> "Machine":
         import torch
 
-        count = torch.cuda.device_count()
+        from rankpool.devices import best_device
+
+        count = torch.cuda.device_count() if best_device() == "cuda" else 0
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         names = [name.strip() for name in visible.split(",")] if visible else range(count)
         memory = min([psutil.virtual_memory().total, *_cgroup_limits(), *_slurm_limits()])
