@@ -1,13 +1,17 @@
 """The style of every figure, and the picture of what pooling layers learn."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+
+from rankpool.files import replacing
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # names are text, even with a $ in them
@@ -27,6 +31,7 @@ STYLE: dict[Any, Any] = {
 }
 WIDTH = 7.5
 GUIDE: dict[str, Any] = {"color": "0.45", "linewidth": 0.8, "linestyle": "--", "zorder": 0}
+_AVERAGE: dict[str, Any] = GUIDE | {"linestyle": ":"}  # the weights of average pooling
 _LONGEST_LABEL = 36
 # A global layer can have thousands of ranks. Charts show this many, evenly spread.
 MOST_LINES = 16
@@ -61,33 +66,121 @@ def epoch_axis(axes: Axes, switches: Sequence[int | None]) -> None:
         axes.axvline(switch, **GUIDE)
 
 
-def trajectory_figure(tables: Mapping[str, tuple[pd.DataFrame, int | None]]) -> Figure:
-    """A panel for each layer's parameter, with a line for each rank.
+def save(figure: Figure, path: Path) -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or "png", dpi=150)
+
+
+def positions(weights: Any) -> np.ndarray:
+    """The mean rank that each row of weights selects, scaled so that max is 0 and average is 1."""
+    rows = np.atleast_2d(weights)
+    return rows @ np.linspace(0, 2, rows.shape[-1]) / rows.sum(-1)
+
+
+def outgrows_lines(values: np.ndarray) -> bool:
+    """Whether a chart of trajectories shows only the mean of these values, or only some."""
+    return values.size > (min(values.shape[-1], MOST_LINES) if values.ndim else 1)
+
+
+def draw_values(axes: Axes, parameter: str, runs: Sequence[np.ndarray], sort: bool = True) -> None:
+    """Every entry of a parameter: dots for a list, and for a table a column for each channel.
 
     Args:
-        tables: By the start of their titles, rows like those of `rank_weights.csv`, and the epoch
-            that ends pretraining. Several runs in a table are told apart by a column `run`.
+        runs: The values of one run, or of several to put side by side.
+        sort: Order each run's rank weights from the channel nearest to max pooling.
     """
-    series = [
-        (f"{title}{layer}", str(parameter), rows, switch)
-        for title, (table, switch) in tables.items()
-        for (layer, parameter), rows in table.groupby(["layer", "parameter"], sort=False)
-    ]
-    figure, all_axes = panels(len(series), 2.4, columns=2 if len(series) <= 4 else 3)
-    for axes, (title, parameter, rows, switch) in zip(all_axes, series, strict=True):
-        count = rows["rank"].max()
-        for rank in shown_ranks(count):
-            own = rows[rows["rank"] == rank]
-            lines = own.pivot_table("value", "epoch", "run" if "run" in own else None).dropna()
-            colour = colormaps["viridis"](0.88 * (rank - 1) / max(1, count - 1))
-            axes.plot(lines.index + 1, lines.to_numpy(), color=colour, linewidth=0.6, alpha=0.4)
-            axes.plot(lines.index + 1, lines.mean(axis=1), color=colour, lw=2, label=str(rank))
-        axes.set(title=short(title), ylabel=short(parameter))
-        epoch_axis(axes, [switch])
-        if parameter == "weights":
-            axes.axhline(1 / count, **GUIDE).set_linestyle(":")  # average pooling
-        if count > 1:
-            heading = "rank" if parameter == "weights" else "entry"
-            place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1.05)}
-            axes.legend(title=heading, fontsize=7, labelspacing=0.15, **place)
+    is_ranked, shape = parameter == "weights", runs[0].squeeze().shape
+    entry = "rank (1 = largest)" if is_ranked else "entry"
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+    if len(shape) < 2:
+        values = np.reshape(runs, (len(runs), -1)).T
+        size = 3 if len(values) > MOST_LINES else 6
+        axes.plot(np.arange(len(values)) + 1, values, "o", color="#0072B2", markersize=size)
+        axes.set(xlabel=entry, ylabel=short(parameter), xlim=(0.5, len(values) + 0.5))
+        if is_ranked:
+            axes.axhline(1 / len(values), **_AVERAGE)
+            axes.update_datalim([(1, 0)])
+        return
+    tables, label = [run.reshape(shape[0], -1) for run in runs], _row_name(parameter)
+    if is_ranked and sort:
+        tables = [table[positions(table).argsort(kind="stable")] for table in tables]
+        label = "channels, from max to min pooling"
+    values = np.concatenate(tables).T
+    top, is_signed = np.abs(values).max(), values.min() < 0
+    image = axes.imshow(
+        values,
+        "RdBu" if is_signed else "Blues",
+        vmin=-top if is_signed else 0,
+        vmax=top or 1,
+        aspect="auto",
+        interpolation="nearest",
+        extent=(-0.5, values.shape[1] - 0.5, len(values) + 0.5, 0.5),
+    )
+    axes.figure.colorbar(image, axes.inset_axes((1.03, 0, 0.04, 1)), label=short(parameter))
+    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.set(xlabel=label, ylabel=entry)
+    if len(runs) > 1:
+        axes.set(xticks=[], xlabel=f"{label},\nin each of {len(runs)} seeds")
+        for run in range(1, len(runs)):
+            axes.axvline(run * shape[0] - 0.5, color="black", linewidth=0.8)
+
+
+class Learning(NamedTuple):
+    """What some runs of one network have learned.
+
+    Attributes:
+        table: Rows like those of `rank_weights.csv`. A column `run` tells several runs apart.
+        switch: The epoch that ends pretraining.
+        final: Of each run, the whole values after its last epoch, by layer and then parameter.
+    """
+
+    table: pd.DataFrame
+    switch: int | None
+    final: Sequence[Mapping[str, Mapping[str, Any]]]
+
+
+def trajectory_figure(groups: Mapping[str, Learning]) -> Figure:
+    """A panel of lines for each layer's parameter, and one of its final values if they hide any.
+
+    Args:
+        groups: By the start of their titles.
+    """
+    series = []
+    for start, (table, switch, final) in groups.items():
+        for (layer, parameter), rows in table.groupby(["layer", "parameter"], sort=False):
+            found = (run.get(layer, {}).get(parameter, 0) for run in final)
+            whole = list(filter(outgrows_lines, map(np.asarray, found)))
+            series.append((short(f"{start}{layer}"), str(parameter), rows, switch, whole))
+    pairs = sum(bool(whole) for *_, whole in series)
+    figure, all_axes = panels(len(series) + pairs, 2.4, 2 if pairs or len(series) <= 4 else 3)
+    free = iter(all_axes)
+    # The pairs come first, so that each has a row.
+    for title, parameter, rows, switch, whole in sorted(series, key=lambda item: not item[-1]):
+        _draw_lines(axes := next(free), parameter, rows, switch)
+        mean = f", mean of {_row_name(parameter)}s" if whole and whole[0].ndim > 1 else ""
+        axes.set(title=title, ylabel=short(parameter) + mean)
+        if whole:
+            draw_values(axes := next(free), parameter, whole)
+            axes.set_title(f"{title}, at the end")
     return figure
+
+
+def _row_name(parameter: str) -> str:
+    return "channel" if parameter == "weights" else "row"
+
+
+def _draw_lines(axes: Axes, parameter: str, rows: pd.DataFrame, switch: int | None) -> None:
+    count = rows["rank"].max()
+    for rank in shown_ranks(count):
+        own = rows[rows["rank"] == rank]
+        lines = own.pivot_table("value", "epoch", "run" if "run" in own else None).dropna()
+        colour = colormaps["viridis"](0.88 * (rank - 1) / max(1, count - 1))
+        axes.plot(lines.index + 1, lines.to_numpy(), color=colour, linewidth=0.6, alpha=0.4)
+        axes.plot(lines.index + 1, lines.mean(axis=1), color=colour, lw=2, label=str(rank))
+    epoch_axis(axes, [switch])
+    if parameter == "weights":
+        axes.axhline(1 / count, **_AVERAGE)
+    if count > 1:
+        heading = "rank" if parameter == "weights" else "entry"
+        place: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1.05)}
+        axes.legend(title=heading, fontsize=7, labelspacing=0.15, **place)

@@ -38,7 +38,7 @@ def test_learned_values_are_snapshots():
 
 
 @pytest.mark.usefixtures("scratch_registry")
-def test_a_users_class_shows_its_small_parameters():
+def test_a_users_class_shows_its_parameters():
     @register_pool("mine")
     class Mine(nn.Module):
         def __init__(self):
@@ -47,5 +47,5 @@ def test_a_users_class_shows_its_small_parameters():
             self.table = nn.Parameter(torch.ones(100))
 
     model = nn.Sequential(Mine())
-    assert learned_values(named_pools(model)["0"]) == {"gain": 1}
+    torch.testing.assert_close(learned_values(named_pools(model)["0"]), model[0].state_dict())
     assert len(parameter_groups(model)[1]["params"]) == 2

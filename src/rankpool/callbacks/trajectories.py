@@ -1,10 +1,12 @@
 """Recording what each pooling layer learns, epoch by epoch."""
 
+import io
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import PIL.Image
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import WandbLogger
@@ -13,9 +15,9 @@ from matplotlib import style
 from matplotlib.figure import Figure
 from torch import nn
 
+from rankpool import plotting
 from rankpool.errors import InputError
-from rankpool.files import replacing
-from rankpool.plotting import STYLE, shown_ranks, trajectory_figure
+from rankpool.plotting import STYLE, shown_ranks
 from rankpool.pooling import learned_values, named_pools
 from rankpool.pooling.awp import awp_layers
 from rankpool.tasks import Task
@@ -24,16 +26,17 @@ from rankpool.tasks import Task
 class WeightTrajectories(Callback):
     """Records and logs AWP's rank weights, and other methods' learned values, after every epoch.
 
-    Values kept per channel are averaged over the channels.
-
     Attributes:
         history: By layer, then parameter (such as "weights" or "beta"), a row of values for each
-            recording. The first is of `first_epoch`, which is -1 for the start of training.
+            recording. The first is of `first_epoch`, which is -1 for the start of training. A
+            table of values, such as weights per channel, is averaged over its rows.
+        latest: Likewise the whole values, of the last recording. Checkpoints need not hold them.
         switch: The epochs that were spent pretraining, if any.
     """
 
     def __init__(self) -> None:
         self.history: dict[str, dict[str, np.ndarray]] = {}
+        self.latest: dict[str, dict[str, np.ndarray]] = {}
         self.first_epoch = -1
         self.switch: int | None = None
 
@@ -66,28 +69,58 @@ class WeightTrajectories(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger) and trainer.is_global_zero and self.history:
-                from wandb.plot import line_series
+                logger.experiment.log(self._wandb_lines() | self._wandb_pictures())
 
-                charts = {}
-                for name, series in self._shown().items():
-                    epochs = [self.first_epoch + 1 + index for index in range(len(series[1]))]
-                    charts[f"trajectories/{name}"] = line_series(
-                        epochs,
-                        [line.tolist() for line in series.values()],
-                        [*map(str, series)],
-                        name,
-                        "epochs trained",
-                    )
-                logger.experiment.log(charts)
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._read(pl_module)  # a resumed run may have had no epoch left
 
     def record(self, model: nn.Module, epoch: int) -> None:
         """An epoch that ends twice, as one does when Lightning resumes in it, counts once."""
-        for layer, pool in named_pools(model.network if isinstance(model, Task) else model).items():
-            for parameter, values in learned_values(pool).items():
-                values = values.float().flatten(0, -2).mean(0) if values.ndim > 1 else values
-                own, row = self.history.setdefault(layer, {}), values.float().cpu().reshape(1, -1)
-                earlier = own.get(parameter, row[:0].numpy())[: epoch - self.first_epoch]
-                own[parameter] = np.concatenate([earlier, row.numpy()])
+        self._read(model)
+        for layer, parameters in self.latest.items():
+            for parameter, values in parameters.items():
+                row = torch.atleast_2d(torch.from_numpy(values)).flatten(0, -2).mean(0).numpy()
+                own, count = self.history.setdefault(layer, {}), epoch - self.first_epoch
+                if parameter not in own:  # a resumed run's checkpoint may not have recorded it
+                    own[parameter] = np.full((count, len(row)), np.nan, row.dtype)
+                own[parameter] = np.concatenate([own[parameter][:count], row[None]])
+
+    def _read(self, model: nn.Module) -> None:
+        self.latest = {
+            layer: {name: own.float().cpu().numpy() for name, own in learned_values(pool).items()}
+            for layer, pool in named_pools(
+                model.network if isinstance(model, Task) else model
+            ).items()
+        }
+
+    def _wandb_lines(self) -> dict[str, Any]:
+        from wandb.plot import line_series
+
+        charts = {}
+        for name, series in self._shown().items():
+            (recorded,) = np.isfinite(series[1]).nonzero()
+            charts[f"trajectories/{name}"] = line_series(
+                (self.first_epoch + 1 + recorded).tolist(),
+                [line[recorded].tolist() for line in series.values()],
+                [*map(str, series)],
+                name,
+                "epochs trained",
+            )
+        return charts
+
+    def _wandb_pictures(self) -> dict[str, Any]:
+        from wandb import Image
+
+        pictures = {}
+        for layer, parameters in self.latest.items():
+            for parameter, values in parameters.items():
+                if plotting.outgrows_lines(values):
+                    with style.context(["default", STYLE]):
+                        figure, (axes,) = plotting.panels(1, 2.4)
+                        plotting.draw_values(axes, parameter, [values])
+                        figure.savefig(png := io.BytesIO(), dpi=150)
+                    pictures[f"channels/{layer}/{parameter}"] = Image(PIL.Image.open(png))
+        return pictures
 
     def _shown(self) -> dict[str, dict[int, np.ndarray]]:
         return {
@@ -110,12 +143,12 @@ class WeightTrajectories(Callback):
         return pd.DataFrame(rows, columns=["epoch", "layer", "parameter", "rank", "value"])
 
     def plot(self, path: str | Path | None = None) -> Figure:
-        """Draw a panel for each layer, and save the figure if a path is given."""
+        """Draw each layer's course and its channels, and save the figure if a path is given."""
         if not self.history:
             raise InputError("Nothing was recorded: no pooling layer that learns has been trained.")
         with style.context(["default", STYLE]):
-            figure = trajectory_figure({"": (self.table(), self.switch)})
+            learning = plotting.Learning(self.table(), self.switch, [self.latest])
+            figure = plotting.trajectory_figure({"": learning})
             if path is not None:
-                with replacing(Path(path)) as file:
-                    figure.savefig(file, format=Path(path).suffix[1:] or "png", dpi=150)
+                plotting.save(figure, Path(path))
         return figure

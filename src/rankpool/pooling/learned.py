@@ -8,7 +8,8 @@ from rankpool.checks import check_number
 from rankpool.pooling.base import Pool
 from rankpool.pooling.registry import is_registered_class
 
-_MOST_VALUES_SHOWN = 16
+# Beyond this, as in a dense convolution, the entries would swamp a run's files.
+MOST_ENTRIES = 8192
 
 
 def is_pool(module: nn.Module) -> bool:
@@ -30,16 +31,25 @@ def named_pools(model: nn.Module) -> dict[str, nn.Module]:
 def learned_values(pool: nn.Module) -> dict[str, Tensor]:
     """Detached copies of what a layer has learned, in the form that its formula uses.
 
-    A class chooses them with a `learned_values` method. Without one, they are its parameters
-    of up to 16 entries.
+    A class chooses them with a `learned_values` method. Without one, they are its parameters,
+    and in place of a huge one its mean and standard deviation.
     """
     choose: Any = getattr(pool, "learned_values", None)
     if choose is not None:
         values = choose()
     else:
-        parameters = pool.named_parameters()
-        values = {name: value for name, value in parameters if value.numel() <= _MOST_VALUES_SHOWN}
+        values = {}
+        for name, value in pool.named_parameters():
+            if value.numel() <= MOST_ENTRIES:
+                values[name] = value
+            else:
+                values |= {f"{name}.mean": value.mean(), f"{name}.std": value.std()}
     return {name: value.detach().clone() for name, value in values.items()}
+
+
+def rank_weights(pool: nn.Module) -> Tensor | None:
+    """What a layer's `learned_values` method calls "weights". A parameter may be anything."""
+    return learned_values(pool).get("weights") if hasattr(pool, "learned_values") else None
 
 
 def parameter_groups(model: nn.Module, pool_lr: float | None = None) -> list[dict[str, Any]]:

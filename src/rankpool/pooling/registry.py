@@ -9,7 +9,7 @@ from torch import nn
 
 from rankpool.checks import check_choice, check_count
 from rankpool.errors import InputError
-from rankpool.ops.geometry import Size, make_window
+from rankpool.ops.geometry import Size, Window, make_window
 from rankpool.plugins import check_free, load_installed_plugins
 from rankpool.signatures import check_options, keywords
 
@@ -124,18 +124,20 @@ def create_pool(
         check_count(f"channels, for the pooling method {name!r},", channels)
 
     given: dict[str, Any] = {"channels": channels}
+    checked = None
     if not method.is_global:
         stride = kernel_size if stride is None else stride
         window = (kernel_size, stride, padding, dilation, ceil_mode)
         given.update(zip(WINDOW_ARGUMENTS, window, strict=True))
-        _check_window(method, given)
+        checked = _checked_window(method, given)
     taken = {key: given[key] for key in given if key in method.arguments}
     pool: Any = method.factory(**taken | options)
-    pool.pool_name = name  # how named_pools knows what a function has built
+    # How `named_pools` knows what a function has built, and `inspect` what to compare it with.
+    pool.pool_name, pool.pool_window = name, checked
     return pool
 
 
-def _check_window(method: Method, given: dict[str, Any]) -> None:
+def _checked_window(method: Method, given: dict[str, Any]) -> Window:
     window = make_window(2, *(given[argument] for argument in WINDOW_ARGUMENTS))
     implied = make_window(2, window.kernel_size if "kernel_size" in method.arguments else 2)
     for argument in WINDOW_ARGUMENTS:
@@ -144,6 +146,7 @@ def _check_window(method: Method, given: dict[str, Any]) -> None:
             raise InputError(
                 f"The pooling method {method.name!r} cannot do {argument}={given[argument]!r}."
             )
+    return window
 
 
 def is_registered_class(module: nn.Module) -> bool:

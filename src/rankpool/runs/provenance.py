@@ -10,35 +10,30 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from rankpool import __version__
 from rankpool.ops import default_backend
-from rankpool.pooling import learned_values, named_pools
+from rankpool.plotting import positions
+from rankpool.pooling.learned import learned_values, named_pools, rank_weights
 from rankpool.tasks import Task
 
 _PACKAGES = ("torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
 
 
-def rank_position(weights: Tensor) -> float:
-    """The mean rank that weights select, scaled so that max is 0, average is 1 and min is 2."""
-    places = torch.linspace(0, 2, weights.shape[-1], dtype=torch.float64)
-    return float((weights.double() @ places / weights.sum(-1)).mean())
-
-
 def describe_model(task: Task) -> dict[str, Any]:
-    values = {name: learned_values(pool) for name, pool in named_pools(task.network).items()}
-    weights = {name: own.pop("weights").cpu() for name, own in values.items() if "weights" in own}
+    weights, others = {}, {}
+    for name, pool in named_pools(task.network).items():
+        values = {key: value.tolist() for key, value in learned_values(pool).items()}
+        if rank_weights(pool) is not None:
+            weights[name] = values.pop("weights")
+        if values:
+            others[name] = values
     return {
         "pool": task.hparams["pool"],
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
-        "rank_weights": {name: value.tolist() for name, value in weights.items()},
-        "rank_positions": {name: rank_position(value) for name, value in weights.items()},
-        "pool_parameters": {
-            name: {key: value.tolist() for key, value in own.items()}
-            for name, own in values.items()
-            if own
-        },
+        "rank_weights": weights,
+        "rank_positions": {name: float(positions(own).mean()) for name, own in weights.items()},
+        "pool_parameters": others,
     }
 
 

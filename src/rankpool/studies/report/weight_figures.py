@@ -1,10 +1,12 @@
 """Figures of what the pooling layers learned."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from rankpool.plotting import GUIDE, panels, short, trajectory_figure
+from rankpool.plotting import GUIDE, Learning, panels, short, trajectory_figure
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.report.drawing import Drawn, add_legend, look, name_rows, seed_dots
 
@@ -15,12 +17,22 @@ def trajectories(analysis: Analysis) -> Drawn | None:
         folders = [r.run.folder for r in group.finished if r.run.folder.rank_weights.exists()]
         runs = [folder.read_rank_weights().assign(run=str(folder)) for folder in folders]
         if any(map(len, runs)):
-            tables[f"{arm}: "] = pd.concat(runs), group.settings.get("finetune.start_epoch")
+            switch = group.settings.get("finetune.start_epoch")
+            final = [_final_values(record.result) for record in group.finished]
+            tables[f"{arm}: "] = Learning(pd.concat(runs), switch, final)
     caption = (
         "What each layer learned, epoch by epoch. Rank 1 is a window's largest value. Thin lines "
-        "are seeds, and thick ones their mean. The dotted line is average pooling."
+        "are seeds, and thick ones their mean. The dotted line is average pooling. Where lines "
+        "cannot show every value, as with weights per channel, the next panel does."
     )
     return Drawn(trajectory_figure(tables), caption) if tables else None
+
+
+def _final_values(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    values = dict(result.get("pool_parameters", {}))
+    for layer, weights in result.get("rank_weights", {}).items():
+        values[layer] = values.get(layer, {}) | {"weights": weights}
+    return values
 
 
 def final_weights(analysis: Analysis) -> Drawn | None:
@@ -28,26 +40,30 @@ def final_weights(analysis: Analysis) -> Drawn | None:
     for arm, group in analysis.chosen.items():
         for record in group.finished:
             for layer, weights in record.result.get("rank_weights", {}).items():
-                over_channels = np.atleast_2d(weights).mean(0)
-                layers.setdefault(layer, {}).setdefault(arm, []).append(over_channels)
+                layers.setdefault(layer, {}).setdefault(arm, []).append(np.atleast_2d(weights))
     if not layers:
         return None
     figure, all_axes = panels(len(layers), 2.2, columns=2 if len(layers) == 4 else 3)
     for axes, (layer, by_arm) in zip(all_axes, layers.items(), strict=True):
         width = 0.8 / len(by_arm)
         for index, (arm, seeds) in enumerate(by_arm.items()):
-            colour, ranks = look(analysis, arm)["color"], len(seeds[0])
+            rows = np.concatenate(seeds)
+            colour, ranks = look(analysis, arm)["color"], rows.shape[1]
             x = np.arange(1, ranks + 1) - 0.4 + width * (index + 0.5)
-            axes.bar(x, np.mean(seeds, axis=0), width, color=colour, alpha=0.45)
-            axes.plot(x, np.transpose(seeds), ".", color=colour, markersize=3.5)
+            axes.bar(x, rows.mean(0), width, color=colour, alpha=0.45)
+            across = x + width * np.linspace(-0.4, 0.4, len(rows) + 2)[1:-1, None]
+            dots: dict[str, Any] = {"markersize": 3.5}
+            if len(rows) > len(seeds):  # so many that a PDF is better off with pixels
+                dots = {"markersize": 2, "markeredgewidth": 0, "rasterized": True}
+            axes.plot(across.ravel(), rows.ravel(), ".", color=colour, **dots)
             axes.axhline(1 / ranks, **GUIDE)
         axes.set(title=short(layer), xlabel="rank (1 = largest)", ylabel="weight")
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     arms = list(dict.fromkeys(arm for by_arm in layers.values() for arm in by_arm))
     add_legend(figure, analysis, arms, marker="s", linestyle="")
     caption = (
-        "Rank weights after the last epoch. Bars are means and dots are seeds; the dashed line is "
-        "average pooling."
+        "Rank weights after the last epoch. Bars are means. Dots are seeds or, with weights per "
+        "channel, each seed's channels. The dashed line is average pooling."
     )
     return Drawn(figure, caption)
 
