@@ -1,10 +1,13 @@
+import functools
 import math
 import os
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,7 +16,7 @@ from hypothesis import strategies as st
 
 from rankpool.ops import make_window, rank_pool
 from rankpool.ops.geometry import is_channels_last, whole_map
-from rankpool.ops.numba import regions
+from rankpool.ops.numba import huge_window, regions, sums
 from tests.ops.strategies import geometries, output_and_gradients, tied
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -29,9 +32,9 @@ def seed():
 def assert_matches_reference(x, weights, window):
     actual = output_and_gradients(x, weights, window, "numba")
     expected = output_and_gradients(x, weights, window, "reference")
-    if not expected[2].isfinite().all():  # then which of its entries are spoilt is left open
+    if not (is_finite := expected[2].isfinite()).all():  # the definition may spoil more of them
         assert not actual[2].isfinite().all()
-        actual, expected = actual[:2], expected[:2]
+        actual, expected = ((*own[:2], own[2].where(is_finite, 0)) for own in (actual, expected))
     for a, b in zip(actual, expected, strict=True):
         scale = 1 + b.detach().nan_to_num(0, 0, 0).abs().max().item()
         tolerance = TOLERANCE[b.dtype]
@@ -104,6 +107,73 @@ def test_special_values(special, channels_last):
     x[0, 0, 2, 4] = x[1, 5, 0, 0] = x[1, 5, 0, 1] = special
     for weights in (torch.eye(9)[4], torch.eye(9)[0]):
         assert_matches_reference(x, weights, STEM)
+
+
+@pytest.mark.parametrize("special", [math.inf, -math.inf, math.nan])
+@pytest.mark.parametrize("sets", [(), (2,)])
+@pytest.mark.parametrize("side", [2, 3, 13])  # each way that the table is made
+def test_an_infinite_value_spoils_only_its_ranks_gradient(side, sets, special):
+    window, x = make_window(2, side, side, 1), torch.randn(1, 2, 3 * side, 3 * side)
+    x[0, 0, side, side] = special
+    weights = torch.rand(*sets, window.cells)
+    actual, expected = (
+        output_and_gradients(x, weights, window, backend)[2] for backend in ("numba", "reference")
+    )
+    assert expected.isfinite().sum() == expected.numel() - 1
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@settings(max_examples=30)
+@given(geometries(), st.booleans(), st.booleans(), st.sampled_from(list(TOLERANCE)), st.booleans())
+def test_the_route_of_huge_windows(geometry, channels_last, per_channel, dtype, is_odd):
+    torch.manual_seed(0)
+    window, size = geometry
+    x = tied(2, 3, *size, channels_last=channels_last, dtype=dtype)
+    weights = torch.randn(3, window.cells, dtype=torch.promote_types(dtype, torch.float32))
+    if is_odd:
+        weights[:, 0] = 0
+        for special in (math.nan, -math.nan, math.inf, -math.inf, -0.0):
+            x.masked_fill_(torch.rand(x.shape) < 0.02, special)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(huge_window, "suits", lambda problem: 0 not in problem.counts)
+        assert_matches_reference(x, weights if per_channel else weights[0], window)
+
+
+def test_a_huge_window_takes_that_route_to_the_second_order_on_any_threads(monkeypatch):
+    monkeypatch.setattr("rankpool.ops.numba._run", None)
+    x, weights = tied(1, 2, 100, 90).requires_grad_(), torch.randn(49, requires_grad=True)
+
+    def derivatives(backend):
+        y = rank_pool(x, weights, whole_map((100, 90)), backend).square().sum()
+        first = torch.autograd.grad(y, (x, weights), create_graph=True)
+        return *first, *torch.autograd.grad((first[0] * x.cos()).sum() + first[1][3], (x, weights))
+
+    alone = derivatives("numba")
+    torch.testing.assert_close(alone, derivatives("reference"), rtol=1e-3, atol=1e-3)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert all(map(torch.equal, alone, derivatives("numba")))
+
+
+def test_a_new_size_of_map_keeps_little_memory():
+    def pool(width):
+        rank_pool(torch.zeros(1, 16, 100, width), torch.ones(49), whole_map((100, width)), "numba")
+
+    pool(100)
+    tracemalloc.start()
+    pool(101)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < 4 * 100 * 101
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_cut_cache_file_is_written_again(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    compile_anew = functools.partial(sums.flush_routine.__wrapped__, torch.float32)
+    compile_anew()
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    os.truncate(file, file.stat().st_size // 2)
+    assert [compile_anew().cache_hits for _ in range(2)] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -192,7 +262,7 @@ def test_forked_loader_workers_after_use_in_the_parent():
     assert [torch.equal(item, expected) for item in loader] == [True, True]
 
 
-def test_a_plain_cpu_with_nowhere_to_cache(tmp_path):
+def test_a_plain_cpu_with_nowhere_to_cache_and_the_jit_switched_off(tmp_path):
     script = """
         import sys
         import torch
@@ -212,6 +282,7 @@ def test_a_plain_cpu_with_nowhere_to_cache(tmp_path):
     """
     (tmp_path / "file").touch()
     environment = {
+        "NUMBA_DISABLE_JIT": "1",
         "NUMBA_CPU_NAME": "generic",
         "NUMBA_CPU_FEATURES": "",
         "NUMBA_CACHE_DIR": str(tmp_path / "file" / "cache"),

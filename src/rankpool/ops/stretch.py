@@ -33,12 +33,12 @@ def sums_between(values: Tensor, edges: Tensor, divisor: Tensor) -> Tensor:
     return cumulative[..., 1:] - cumulative[..., :-1]
 
 
-def median_weights(cells: int) -> Tensor:
+def median_weights(cells: int, device: torch.device | None = None) -> Tensor:
     """Weights that stretch to the exact median of any number of values up to `cells`.
 
     There are 2 * cells of them. Their mass straddles the middle so narrowly that it falls on one
     rank of an odd count, and half on each of the two middle ranks of an even count.
     """
-    weights = torch.zeros(2 * cells)
-    weights[cells - 1 : cells + 1] = 0.5
+    weights = torch.zeros(2 * cells, device=device)
+    weights[cells - 1 : cells + 1].fill_(0.5)
     return weights

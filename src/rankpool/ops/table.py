@@ -1,6 +1,7 @@
 """The table that the fused back ends read: the weights, stretched to each count of real cells."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -52,16 +53,28 @@ class Stretcher:
         return stretch(weights, constant, self._cells).flatten(-2).contiguous()
 
     def gradient(self, grad_table: Tensor) -> Tensor:
+        """An entry that an infinite input has spoilt reaches only the weights that made it."""
         if self._is_identity:
             return grad_table
         if self._multiplies:
-            return self._constant.t().mv(grad_table)
-        device = grad_table.device
-        constant = self._constant.to(device, non_blocking=True)
+            gradient = self._constant.t().mv(grad_table)
+            if math.isfinite(gradient[0].item()):  # any such entry would have spoilt them all
+                return gradient
+        constant = self._constant.to(grad_table.device, non_blocking=True)
         if self._has_matrix:
-            return (grad_table.unsqueeze(-1) * constant).sum(-2).contiguous()
+            return (
+                (grad_table.unsqueeze(-1) * constant).where(constant != 0, 0).sum(-2).contiguous()
+            )
+        if grad_table.is_cpu and grad_table.sum().isfinite():
+            return self._gather(grad_table, constant)
+        # A running sum would carry them on to all later weights, so they are counted apart.
+        parts = grad_table.nan_to_num(0, 0, 0), ~(grad_table < math.inf), ~(grad_table > -math.inf)
+        finite, above, below = self._gather(torch.stack(parts), constant)
+        return finite + above.where(above == 0, math.inf) - below.where(below == 0, math.inf)
+
+    def _gather(self, grad_table: Tensor, counts: Tensor) -> Tensor:
         # The transpose of stretching m weights to v ranks is stretching v to m, times m / v.
-        m, counts = self._ranks, constant.unsqueeze(-1)
+        m, counts, device = self._ranks, counts.unsqueeze(-1), grad_table.device
         row_starts = torch.arange(len(counts), device=device).unsqueeze(-1) * (self._cells * m)
         edges = row_starts + torch.arange(m + 1, device=device) * counts
         rows = sums_between(grad_table, edges, counts.new_full((), m))

@@ -2,7 +2,7 @@
 
 `plan` cuts a problem into tasks, and `kernel` runs them on torch's threads. Each thread's `worker`
 walks its tasks in `steps`, which split into `regions` of like windows. The pooling itself is in
-`small_window` and `any_window`, written with the vectors of `simd`.
+`small_window` and `any_window`, written with the vectors of `simd`. `huge_window` stands apart.
 """
 
 import ctypes
@@ -13,6 +13,7 @@ import sys
 from torch import Tensor
 
 from rankpool.ops.geometry import whole_map
+from rankpool.ops.numba import huge_window
 from rankpool.ops.numba.kernel import Kernel
 from rankpool.ops.problem import Problem
 
@@ -22,6 +23,8 @@ _C_LIBRARY = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
 def forward(problem: Problem, x: Tensor, order: Tensor | None, table: Tensor, out: Tensor) -> None:
+    if huge_window.suits(problem):
+        return huge_window.forward(problem, x, order, table, out)
     _ask_for_huge_pages(out)
     _run(problem, x, order, table, out.data_ptr())
 
@@ -35,6 +38,8 @@ def backward(
     grad_x: Tensor,
     grad_table: Tensor,
 ) -> None:
+    if huge_window.suits(problem):
+        return huge_window.backward(problem, x, order, table, grad_out, grad_x, grad_table)
     _ask_for_huge_pages(grad_x)
     _run(problem, x, order, table, grad_out.data_ptr(), grad_x.data_ptr(), grad_table.data_ptr())
 

@@ -22,7 +22,7 @@ class Call(NamedTuple):
 class Links(NamedTuple):
     """The addresses of the plan's routines and arrays."""
 
-    by_count: int  # for each count of real cells, its routine and the start of its table row
+    by_count: int  # each count of real cells, its routine, and the start of its table row
     copy_in: int
     copy_out: int
     flush: int

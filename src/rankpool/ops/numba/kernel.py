@@ -51,10 +51,10 @@ class Kernel:
             prefetches=len(self._ahead),
             has_order=has_order,
         )
-        self._by_count = np.zeros((cells + 1, 2), np.int64)
+        self._by_count = np.empty((len(problem.counts), 3), np.int64)
         for row, count in enumerate(problem.counts):
             routine = regions.routine(variant._replace(cells=count if unrolled else 0))
-            self._by_count[count] = routine.address, row * cells
+            self._by_count[-1 - row] = count, routine.address, row * cells  # the usual count first
         blocks = -(-cells // any_window.block_size(variant))
         self._passes = np.array(sorting.merge_passes(blocks), np.int64)
         copy_in = copy_out = 0

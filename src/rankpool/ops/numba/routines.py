@@ -6,6 +6,7 @@ another by address, so each is compiled once and a new window or dtype only adds
 
 import functools
 import hashlib
+import pickle
 import typing
 from pathlib import Path
 from types import FunctionType
@@ -14,13 +15,15 @@ from typing import Any
 import numba
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.caching import FunctionCache
 
 from rankpool.ops import geometry, sorting
-from rankpool.ops.numba.simd import COMPILE_OPTIONS, CPU_FEATURES, intrinsic
+from rankpool.ops.numba.simd import COMPILE_OPTIONS, CPU_FEATURES, compiling, intrinsic
 
 ONE_BLOCK = types.void(types.voidptr)
 
 
+@compiling()
 def compile_routine(
     function: Any, variant: object, signature: Any = ONE_BLOCK, **constants: Any
 ) -> Any:
@@ -31,7 +34,11 @@ def compile_routine(
     identity = f"{variant} {CPU_FEATURES} {numba.__version__} {_sources()}"
     routine.__qualname__ += "_" + hashlib.sha256(identity.encode()).hexdigest()[:16]
     try:
-        return numba.cfunc(signature, cache=True, **COMPILE_OPTIONS)(routine)
+        try:
+            return numba.cfunc(signature, cache=True, **COMPILE_OPTIONS)(routine)
+        except (EOFError, pickle.UnpicklingError):  # a file of the cache was cut short
+            FunctionCache(routine).flush()
+            return numba.cfunc(signature, cache=True, **COMPILE_OPTIONS)(routine)
     except (RuntimeError, OSError):  # no folder can hold the cache
         return numba.cfunc(signature, **COMPILE_OPTIONS)(routine)
 

@@ -17,6 +17,7 @@ import numba.extending
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.codegen import get_host_cpu_features
+from numba.core.compiler_lock import global_compiler_lock
 
 CPU_FEATURES = vars(numba.config)["CPU_FEATURES"]  # set by NUMBA_CPU_FEATURES
 if CPU_FEATURES is None:
@@ -30,8 +31,22 @@ FLOAT16, FLOAT32, FLOAT64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 # Loops around the traced steps. They allocate nothing and cannot raise.
 COMPILE_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-jit: Any = numba.njit(**COMPILE_OPTIONS, **_NO_WRAPPERS)
 intrinsic: Any = numba.extending.intrinsic  # its stubs describe the typer, not the call
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging one's own functions in Python, where ours cannot run."""
+    settings = vars(numba.config)
+    with global_compiler_lock:
+        disabled, settings["DISABLE_JIT"] = settings["DISABLE_JIT"], 0
+        try:
+            yield
+        finally:
+            settings["DISABLE_JIT"] = disabled
+
+
+jit: Any = compiling()(numba.njit(**COMPILE_OPTIONS, **_NO_WRAPPERS))
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Operand], Value]:

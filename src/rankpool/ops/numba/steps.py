@@ -96,8 +96,10 @@ def _pool_region(
     cell_bytes = method.pitch * (method.sum_bytes if method.staged else method.item_bytes)
     grad_bytes = method.pitch * (method.sum_bytes if method.buffers_grads else method.item_bytes)
     first = depth.first_cell + height.first_cell + width.first_cell
-    by_count = words_at(links.by_count)
-    row = by_count[2 * cells + 1]
+    by_count, at = words_at(links.by_count), 0
+    while by_count[at] != cells:
+        at += 3
+    row = by_count[at + 2]
     region = Region(
         step.x + first * cell_bytes,
         step.order + first * cell_bytes,
@@ -121,4 +123,4 @@ def _pool_region(
         links.pass_count,
         call.not_finite,
     )
-    invoke(by_count[2 * cells], region)
+    invoke(by_count[at + 1], region)
