@@ -7,14 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rankpool.checks import check_choice, check_count
+from rankpool.checks import check_choice, check_count, check_flag
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size, check_input, dense, is_channels_last, make_window
+from rankpool.pooling.leaf import Leaf
+from rankpool.pooling.scalars import reshape_scalars
 
 Sharing = Literal["layer", "channel"]
 
 
-class Pool(nn.Module):
+class Pool(Leaf):
     """The base of this package's layers. They read no values on the host, to suit CUDA graphs.
 
     Attributes:
@@ -22,6 +24,10 @@ class Pool(nn.Module):
     """
 
     trains_with_network: ClassVar[bool] = False
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        reshape_scalars(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 class WindowPool(Pool):
@@ -130,8 +136,16 @@ def parameter_shape(sharing: Sharing, channels: int | None) -> tuple[int, ...]:
     return (check_count("channels", channels),) if sharing == "channel" else ()
 
 
+def channel_parameter(
+    start: float, sharing: Sharing, channels: int | None, frozen: bool = False
+) -> nn.Parameter:
+    """One number for the layer, in the shape (1,) because FSDP2 refuses scalars, or per channel."""
+    values = torch.full(parameter_shape(sharing, channels) or (1,), start)
+    return nn.Parameter(values, requires_grad=not check_flag("frozen", frozen))
+
+
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """A scalar, or one value per channel, shaped and typed to broadcast over the maps `x`."""
-    if values.ndim and len(values) != x.shape[-3]:
+    """One value, or one per channel, shaped and typed to broadcast over the maps `x`."""
+    if values.numel() not in (1, x.shape[-3]):
         raise InputError(f"The layer has {len(values)} channels, but the input has {x.shape[-3]}.")
     return values.to(x.dtype).reshape(-1, 1, 1)

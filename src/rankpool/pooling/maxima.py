@@ -12,7 +12,8 @@ from rankpool.ops import Window, rank_pool
 def ranks(x: Tensor, window: Window) -> Tensor:
     """0, 1, ..., n - 1, on the device and in the dtype of the weights that will pool `x`.
 
-    Fixed weights are made from these at each call: in a buffer, `model.half()` would round 1/3.
+    Fixed weights are made from these at each call: in a buffer, `model.half()` would round 1/3,
+    and a model that is built on the meta device and then loaded would lack them.
     """
     dtype = torch.promote_types(x.dtype, torch.float32)
     return torch.arange(window.cells, device=x.device, dtype=dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from rankpool.checks import check_count, check_number
 from rankpool.ops.geometry import Size, Window
-from rankpool.pooling.base import Pool2d, Sharing, correlate, parameter_shape
+from rankpool.pooling.base import Pool2d, Sharing, channel_parameter, correlate
 from rankpool.pooling.constraints import Constrained, clip
 from rankpool.pooling.maxima import blend, blend_weights
 from rankpool.pooling.methods.ranked import RankPool2d
@@ -37,17 +37,16 @@ class MixedPool2d(Constrained, RankPool2d):
         **window: Any,
     ) -> None:
         super().__init__(kernel_size, **window)
-        start = check_number("ratio", ratio, 0, 1)
-        self.ratio = nn.Parameter(torch.full(parameter_shape(sharing, channels), start))
+        self.ratio = channel_parameter(check_number("ratio", ratio, 0, 1), sharing, channels)
 
     def rank_weights(self, x: Tensor) -> Tensor:
-        return blend_weights(clip(self.ratio, 0, 1), x, self.window)
+        return blend_weights(clip(self.ratio, 0, 1).squeeze(0), x, self.window)
 
     def project(self) -> None:
         self.ratio.clamp_(0, 1)
 
     def learned_values(self) -> dict[str, Tensor]:
-        return {"ratio": clip(self.ratio, 0, 1)}
+        return {"ratio": clip(self.ratio, 0, 1).squeeze(0)}
 
 
 @register_pool("random_mixed", source="Yu et al. 2014")

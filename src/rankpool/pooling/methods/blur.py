@@ -24,14 +24,10 @@ class BlurPool2d(Pool2d):
         taps: The blur's side. Borders are reflected, or repeated on a map too small for that.
     """
 
-    kernel: Tensor
-
     def __init__(self, kernel_size: Size = 2, *, taps: int = 4, **window: Any) -> None:
         super().__init__(kernel_size, **window)
         self.refuse_dilation("blur")
         self.taps = check_count("taps", taps)
-        line = torch.tensor([math.comb(taps - 1, j) / 2 ** (taps - 1) for j in range(taps)])
-        self.register_buffer("kernel", line.outer(line), persistent=False)
 
     def pool(self, x: Tensor) -> Tensor:
         counts = self.window.output_size(x.shape[2:])
@@ -48,4 +44,6 @@ class BlurPool2d(Pool2d):
             widths = [before, after, *widths]
             reflect = reflect and max(before, after) < length
         padded = F.pad(maxima, widths, mode="reflect" if reflect else "replicate")
-        return correlate(padded, self.kernel, self.stride)[..., : counts[0], : counts[1]]
+        shares = [math.comb(self.taps - 1, j) / 2 ** (self.taps - 1) for j in range(self.taps)]
+        line = torch.stack([x.new_full((), share) for share in shares])  # `ranks` says why here
+        return correlate(padded, line.outer(line), self.stride)[..., : counts[0], : counts[1]]

@@ -66,9 +66,10 @@ def total(terms: Iterable[Tensor]) -> Tensor:
 def run(function: Any, *arguments: Any) -> Any:
     """Apply an autograd function whose `forward` is itself differentiable.
 
-    A compiler fuses and differentiates that formula better than our eager backward pass.
+    A compiler fuses and differentiates that formula better than our eager backward pass, and
+    TorchScript can record nothing else.
     """
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return function.forward(*arguments)
     return function.apply(*arguments)
 

@@ -1,5 +1,6 @@
 """Pooling by importance, y = sum F(x) x / sum F(x), and the methods that are just an F."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
@@ -9,7 +10,14 @@ from torch import Tensor, nn
 from rankpool.checks import check_count, check_flag, check_number
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size, Window, check_input, dense, is_channels_last, make_window
-from rankpool.pooling.base import Pool2d, Sharing, at_least_float32, parameter_shape, per_channel
+from rankpool.pooling.base import (
+    Pool2d,
+    Sharing,
+    at_least_float32,
+    channel_parameter,
+    per_channel,
+    without_autocast,
+)
 from rankpool.pooling.methods.cells import Cells
 from rankpool.pooling.methods.softmax_sum import softmax_sum_of_maps
 from rankpool.pooling.registry import register_pool
@@ -108,14 +116,13 @@ class ExpPool2d(ImportancePool2d):
         **window: Any,
     ) -> None:
         super().__init__(kernel_size, **window)
-        start = torch.full(parameter_shape(sharing, channels), check_number("beta", beta))
-        self.beta = nn.Parameter(start, requires_grad=not check_flag("frozen", frozen))
+        self.beta = channel_parameter(check_number("beta", beta), sharing, channels, frozen)
 
     def log_importance(self, x: Tensor) -> Tensor:
         return per_channel(self.beta, x) * x
 
     def learned_values(self) -> dict[str, Tensor]:
-        return {"beta": self.beta}
+        return {"beta": self.beta.squeeze(0)}
 
 
 @register_pool("entropy", source="after Zhu et al. 2019")
@@ -181,8 +188,11 @@ class LocalImportancePool2d(ImportancePool2d):
         self.norm = _InstanceNorm(channels)
 
     def log_importance(self, x: Tensor) -> Tensor:
-        hidden = self.hidden(x.to(self.weight.dtype))
-        scores = self.norm(F.conv2d(hidden, self.weight, padding=self.weight.shape[-1] // 2))
+        # Near the start the norm multiplies gradients by 300, which float16 has no room for.
+        overflows = not x.is_meta and torch.get_autocast_dtype(x.device.type) == torch.float16
+        with without_autocast(x) if overflows else nullcontext():
+            hidden = self.hidden(x.to(self.weight.dtype))
+            scores = self.norm(F.conv2d(hidden, self.weight, padding=self.weight.shape[-1] // 2))
         return 12 * at_least_float32(scores).sigmoid()
 
     def learned_values(self) -> dict[str, Tensor]:

@@ -31,14 +31,8 @@ class RankPool2d(WindowPool):
 class MedianPool2d(RankPool2d):
     """The middle value, or the mean of the two middle ones."""
 
-    weights: Tensor
-
-    def __init__(self, kernel_size: Size = 2, **window: Any) -> None:
-        super().__init__(kernel_size, **window)
-        self.register_buffer("weights", median_weights(self.window.cells), persistent=False)
-
     def rank_weights(self, x: Tensor) -> Tensor:
-        return self.weights
+        return median_weights(self.window.cells, x.device)
 
 
 @register_pool("topk", source="Shi, Ye and Wu 2016")

@@ -13,8 +13,8 @@ from rankpool.ops.geometry import Size
 from rankpool.pooling.base import (
     Pool2d,
     Sharing,
+    channel_parameter,
     map_size,
-    parameter_shape,
     per_channel,
     without_autocast,
 )
@@ -98,7 +98,7 @@ class AdaPool2d(Constrained, Pool2d):
         **window: Any,
     ) -> None:
         super().__init__(kernel_size, **window)
-        shape = () if output_size is None else map_size("output_size", output_size)
+        shape = (1,) if output_size is None else map_size("output_size", output_size)
         if beta is None:
             self.beta = nn.Parameter(torch.randn(shape).clamp(0, 1))
         else:
@@ -106,7 +106,7 @@ class AdaPool2d(Constrained, Pool2d):
 
     def pool(self, x: Tensor) -> Tensor:
         size = self.window.output_size(x.shape[2:])
-        if self.beta.ndim and self.beta.shape != size:
+        if self.beta.ndim == 2 and self.beta.shape != size:
             raise InputError(
                 f"'adapool' has output_size={tuple(self.beta.shape)}, but this input gives {size}."
             )
@@ -178,8 +178,7 @@ class LpPool2d(Pool2d):
         super().__init__(kernel_size, **window)
         excess = max(check_number("p", p, low=1) - 1, 1e-20)
         rho = excess + math.log(-math.expm1(-excess))  # the inverse of softplus
-        start = torch.full(parameter_shape(sharing, channels), rho)
-        self.rho = nn.Parameter(start, requires_grad=not check_flag("frozen", frozen))
+        self.rho = channel_parameter(rho, sharing, channels, frozen)
 
     def pool(self, x: Tensor) -> Tensor:
         p = 1 + F.softplus(per_channel(self.rho, x))
@@ -189,4 +188,4 @@ class LpPool2d(Pool2d):
         return (softmax_sum_of_maps(cells, x.detach(), logits).log_mean(cells) / p).exp()
 
     def learned_values(self) -> dict[str, Tensor]:
-        return {"p": 1 + F.softplus(self.rho)}
+        return {"p": 1 + F.softplus(self.rho).squeeze(0)}

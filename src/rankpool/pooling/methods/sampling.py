@@ -124,7 +124,7 @@ class FractionalMaxPool2d(Pool2d):
         offsets = x.new_full((*x.shape[:2], 2), 0.5)
         if self.training:
             offsets.uniform_()
-        return torch.ops.aten.fractional_max_pool2d(x, kernel, counts, offsets)[0]
+        return F.fractional_max_pool2d(x, kernel, counts, _random_samples=offsets)
 
 
 def _fixed_fractional_max(x: Tensor, kernel: list[int], counts: tuple[int, ...]) -> Tensor:

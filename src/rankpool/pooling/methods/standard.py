@@ -9,6 +9,7 @@ from rankpool.checks import check_count, check_flag
 from rankpool.errors import InputError
 from rankpool.ops.geometry import Size, check_input, make_window
 from rankpool.pooling.base import WindowPool
+from rankpool.pooling.leaf import Leaf
 from rankpool.pooling.registry import register_pool
 
 
@@ -34,7 +35,7 @@ def global_avg_pool() -> nn.Module:
 
 
 @register_pool("global_max", source="torch.nn.AdaptiveMaxPool2d", is_global=True)
-class GlobalMaxPool2d(nn.AdaptiveMaxPool2d):
+class GlobalMaxPool2d(Leaf, nn.AdaptiveMaxPool2d):
     """The largest value of the whole map."""
 
     def __init__(self) -> None:

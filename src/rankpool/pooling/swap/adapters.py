@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from rankpool.ops.geometry import Window, make_window
 from rankpool.pooling.awp import AWPool2d
+from rankpool.pooling.leaf import Leaf
 
 
-class ZeroPadded(nn.Module):
+class ZeroPadded(Leaf):
     """Zero-pad, then apply an unpadded pool: the borders of an average that counts its padding."""
 
     def __init__(self, pool: nn.Module, window: Window) -> None:
@@ -28,7 +29,7 @@ class ZeroPadded(nn.Module):
         return f"padding={self.window.padding}"
 
 
-class SamePadded(nn.Module):
+class SamePadded(Leaf):
     """TensorFlow's "same" borders, which depend on the input's size, around an unpadded 2d pool.
 
     Unless the padding counts as zeros, AWP sees short windows and other methods see the border
@@ -67,7 +68,7 @@ def _same_padding(length: int, kernel: int, stride: int) -> tuple[int, int, int]
     return count, total // 2, total - total // 2
 
 
-class Reshaped(nn.Module):
+class Reshaped(Leaf):
     """A global 2d pool over the last `dims` axes, or over those before a last, channel axis."""
 
     def __init__(

@@ -172,7 +172,9 @@ def _build(
     if site.window is None:
         pool = create_pool(name, channels, **options)
     elif site.window.dims == 2:
-        pool = create_pool(name, channels, *site.window, **options)
+        # Plain numbers where they will do, since a user's method may expect nothing else.
+        sizes: Any = (pair[0] if pair[0] == pair[1] else pair for pair in site.window[:4])
+        pool = create_pool(name, channels, *(*sizes, site.window.ceil_mode), **options)
     elif name == "awp":
         layer = AWPool1d if site.window.dims == 1 else AWPool3d
         pool = build_awp(layer, channels, **site.window._asdict(), **options)
