@@ -17,6 +17,7 @@ from rankpool.files import write_frame
 from rankpool.run_folder import RunFolder
 from rankpool.runs.tracking import wandb_run
 from rankpool.runs.trainer import EpochProgress, SafeCheckpointIO
+from rankpool.tasks.scores import LOGGED
 
 Row = dict[str, float]
 
@@ -28,14 +29,19 @@ class RunRecorder(Checkpoint):
     it has no gap or repeat, wherever it was stopped.
 
     Attributes:
-        best: The scores of the fine-tuning's most accurate validation; the lower loss wins a tie.
+        best: The fine-tuning's best validation by `select_by`. The lower loss wins a tie.
         seconds: The time of each epoch's training steps.
         written: The checkpoints that this process has saved.
     """
 
     def __init__(
-        self, folder: RunFolder, finetune: PretrainThenFinetune, trajectories: WeightTrajectories
+        self,
+        folder: RunFolder,
+        finetune: PretrainThenFinetune,
+        trajectories: WeightTrajectories,
+        select_by: str,
     ) -> None:
+        self.metric = f"val/{LOGGED[select_by]}"
         self.folder, self.finetune, self.trajectories = folder, finetune, trajectories
         self.rows: list[Row] = []
         self.best: Row | None = None
@@ -63,7 +69,7 @@ class RunRecorder(Checkpoint):
         self.on_train_epoch_start(trainer, pl_module)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._started, self._validated, self._is_fresh = time.perf_counter(), False, False
+        self._started, self._validated, self._is_fresh = _now(pl_module), False, False
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *_: Any) -> None:
         loss = outputs and outputs.get("loss")
@@ -71,17 +77,17 @@ class RunRecorder(Checkpoint):
             _require_finite(trainer, float(loss))
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._paused = time.perf_counter()
+        self._paused = _now(pl_module)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._validated, self._is_fresh = True, trainer.is_last_batch
             if not trainer.is_last_batch:  # or it waits for the epoch's end, to be resumable
                 self._keep_if_best(trainer, self._row(trainer, validated=True))
-            self._started += time.perf_counter() - self._paused
+            self._started += _now(pl_module) - self._paused
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.seconds.append(time.perf_counter() - self._started)
+        self.seconds.append(_now(pl_module) - self._started)
         self.rows.append(row := self._row(trainer, self._validated))
         self._lines += json.dumps(row) + "\n"
         if run := wandb_run(trainer):
@@ -131,10 +137,15 @@ class RunRecorder(Checkpoint):
         return {"epoch": trainer.current_epoch} | first | metrics
 
     def _keep_if_best(self, trainer: Trainer, row: Row) -> None:
-        is_best = self.best is None or _merit(row) >= _merit(self.best)
+        is_best = self.best is None or self._merit(row) >= self._merit(self.best)
         if is_best and not self.finetune.is_pretraining(trainer.current_epoch):
             self.best = row
             self._save(trainer, "best")
+
+    def _merit(self, row: Row) -> tuple[float, float]:
+        """Weights that were not validated rank below all that were."""
+        loss = row.get("val/loss", math.inf)
+        return -loss if self.metric == "val/loss" else row.get(self.metric, -1.0), -loss
 
     def _save(self, trainer: Trainer, name: str) -> None:
         background = isinstance(trainer.strategy.checkpoint_io, SafeCheckpointIO) or None
@@ -142,14 +153,16 @@ class RunRecorder(Checkpoint):
         self.written.add(name)
 
 
+def _now(task: LightningModule) -> float:
+    """The time at which the device has done what was queued."""
+    if task.device.type != "cpu" and torch.accelerator.is_available():
+        torch.accelerator.synchronize(task.device)
+    return time.perf_counter()
+
+
 def saved_rows(state: dict[str, Any]) -> list[Row]:
     rows = state["rows"]  # a list in format 1
     return rows if isinstance(rows, list) else list(map(json.loads, rows.splitlines()))
-
-
-def _merit(row: Row) -> tuple[float, float]:
-    """Weights that were not validated rank below all that were."""
-    return row.get("val/acc", -1.0), -row.get("val/loss", 0.0)
 
 
 def _require_finite(trainer: Trainer, loss: float) -> None:
