@@ -106,12 +106,16 @@ def draw_values(axes: Axes, parameter: str, runs: Sequence[np.ndarray], sort: bo
         tables = [table[positions(table).argsort(kind="stable")] for table in tables]
         label = "channels, from max to min pooling"
     values = np.concatenate(tables).T
-    top, is_signed = np.abs(values).max(), values.min() < 0
+    least = 2 / len(values) if is_ranked else 1e-12  # average pooling gets no extreme colour
+    top, is_signed = (
+        np.abs(values).max(initial=least, where=np.isfinite(values)),
+        (values < 0).any(),
+    )
     image = axes.imshow(
         values,
         "RdBu" if is_signed else "Blues",
         vmin=-top if is_signed else 0,
-        vmax=top or 1,
+        vmax=top,
         aspect="auto",
         interpolation="nearest",
         extent=(-0.5, values.shape[1] - 0.5, len(values) + 0.5, 0.5),

@@ -1,10 +1,12 @@
 """Values per channel: the tables keep their mean, and the pictures show every one."""
 
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 
 from rankpool import AWPool2d, register_pool
@@ -23,6 +25,12 @@ def recorded(pool, epochs=2):
     return history
 
 
+def logged(history):
+    logger = Mock(WandbLogger)
+    history.on_train_end(SimpleNamespace(loggers=[logger], is_global_zero=True), None)
+    return [key for call in logger.experiment.log.call_args_list for key in call.args[0]]
+
+
 def test_the_plot_and_wandb_show_each_channel_and_checkpoints_only_the_mean():
     history = recorded(AWPool2d(2, init=WEIGHTS, channels=20))
     assert list(history.table().value) == [0.25] * 12
@@ -30,8 +38,14 @@ def test_the_plot_and_wandb_show_each_channel_and_checkpoints_only_the_mean():
     lines, channels = history.plot().axes
     assert lines.get_ylabel() == "weights, mean of channels"
     np.testing.assert_array_equal(channels.images[0].get_array(), np.eye(4).repeat(5, 1))
-    assert list(history._wandb_pictures()) == ["channels/0/weights"]
-    assert not recorded(AWPool2d(2))._wandb_pictures()
+    assert logged(history) == ["trajectories/0/weights", "channels/0/weights"]
+    assert logged(recorded(AWPool2d(2))) == ["trajectories/0/weights"]
+
+
+def test_a_picture_that_wandb_cannot_take_does_not_end_the_run(monkeypatch):
+    monkeypatch.setattr("wandb.Image", Mock(side_effect=OSError("no space")))
+    with pytest.warns(UserWarning, match="no space"):
+        assert logged(recorded(AWPool2d(2, channels=3))) == []
 
 
 def test_a_resumed_run_with_no_epoch_left_still_shows_them():

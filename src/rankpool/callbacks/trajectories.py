@@ -1,6 +1,7 @@
 """Recording what each pooling layer learns, epoch by epoch."""
 
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,12 @@ class WeightTrajectories(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for logger in trainer.loggers:
             if isinstance(logger, WandbLogger) and trainer.is_global_zero and self.history:
-                logger.experiment.log(self._wandb_lines() | self._wandb_pictures())
+                try:
+                    charts = self._wandb_lines() | self._wandb_pictures()
+                except Exception as error:  # the run has yet to be scored
+                    warnings.warn(f"W&B gets no charts of the pooling: {error!r}", stacklevel=1)
+                else:
+                    logger.experiment.log(charts)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._read(pl_module)  # a resumed run may have had no epoch left

@@ -24,6 +24,8 @@ from rankpool.pooling.maxima import blend
 MOST_IMAGES = 16
 SHOWN_CHANNELS = 8
 
+_NO_GAPS = {"hspace": 0, "wspace": 0}  # the style's would grow with the whole picture
+
 _log = logging.getLogger("rankpool")
 
 
@@ -127,7 +129,7 @@ def _image_figure(run: Run, path: Path, image: Tensor, pools: dict[str, nn.Modul
     layers = pooled_maps(run, image)
     if left_out := [name for name in pools if name not in layers]:
         _log.warning(f"No 2d maps of {path} to draw: {', '.join(left_out)}")
-    heights = [1.6, *(2 if maps.output[0].numel() == 1 else 4.1 for maps in layers.values())]
+    heights = [1.6, *(2 if maps.output[0].numel() == 1 else 3.9 for maps in layers.values())]
     figure = Figure(figsize=(WIDTH, sum(heights)), layout="constrained")
     top, *parts = figure.subfigures(len(heights), 1, False, hspace=0, height_ratios=heights).flat
     top.suptitle(f"{short(printable(path.name))}, as the network gets it", fontweight="bold")
@@ -159,7 +161,7 @@ def _draw_maps(part: SubFigure, maps: Pooled, weights: Tensor | None) -> None:
         turn = live.groupby(live.mul(4).round()).cumcount().sort_values(kind="stable")
         channels = places[turn.index[:SHOWN_CHANNELS]].sort_values().index
     channels = channels[:SHOWN_CHANNELS]
-    grid = part.subplots(len(maps), len(channels), squeeze=False)
+    grid = part.subplots(len(maps), len(channels), squeeze=False, gridspec_kw=_NO_GAPS)
     for column, channel in zip(grid.T, channels, strict=True):
         values = torch.cat([own[channel].flatten() for own in maps])
         for axes, own in zip(column, maps, strict=True):
@@ -172,8 +174,9 @@ def _draw_maps(part: SubFigure, maps: Pooled, weights: Tensor | None) -> None:
 
 def _draw_global(part: SubFigure, maps: Pooled) -> None:
     axes, order = part.subplots(), maps.average.flatten().argsort()
-    for label, colour in (("max", "#D55E00"), ("average", "0.6"), ("output", "#0072B2")):
+    looks = {"max": ("_", "#D55E00"), "average": ("-", "0.6"), "output": (".", "#0072B2")}
+    for label, (mark, colour) in looks.items():
         values = getattr(maps, label).flatten()[order].numpy()
-        axes.plot(values, "-" if label == "average" else ".", color=colour, label=label)
+        axes.plot(values, mark, markersize=7, color=colour, label=label)
     axes.set(xlabel="channels, in the order of their average", ylabel="value")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
