@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rankpool.data.folders.listing import Findings, as_text, printable
 from rankpool.errors import InputError
-from rankpool.inference.run import PathLike, Run, _image_files
+from rankpool.inference.run import PathLike, Run, _files
 from rankpool.ops import Window
 from rankpool.plotting import STYLE, WIDTH, draw_values, panels, positions, save, short
 from rankpool.pooling.learned import learned_values, named_pools, rank_weights
@@ -38,7 +38,7 @@ class Pooled(NamedTuple):
     average: Tensor
 
 
-def inspect_run(run: Run, out: PathLike, images: PathLike | Iterable[PathLike] = ()) -> list[Path]:
+def inspect_run(run: Run, out: PathLike, images: Iterable[PathLike] = ()) -> list[Path]:
     """Write `weights.png` and a picture for each image into the folder `out`, and list them."""
     folder, pools = Path(out).expanduser(), named_pools(run.model.network)
     if folder.is_file():
@@ -62,9 +62,9 @@ def inspect_run(run: Run, out: PathLike, images: PathLike | Iterable[PathLike] =
     return written
 
 
-def _prepare(run: Run, images: PathLike | Iterable[PathLike]) -> list[tuple[Path, Tensor]]:
+def _prepare(run: Run, images: Iterable[PathLike]) -> list[tuple[Path, Tensor]]:
     findings = Findings()
-    files = _image_files(images, findings)
+    files = [file for name in images for file in _files(Path(name).expanduser(), findings)]
     if len(files) > MOST_IMAGES:
         raise InputError(f"--images gives {len(files):,} images. Name at most {MOST_IMAGES}.")
     batches = [batch for _, batch, _ in run._batches(files, findings)] if files else []
