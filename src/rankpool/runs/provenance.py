@@ -20,6 +20,11 @@ from rankpool.tasks import Task
 _PACKAGES = ("torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
 
 
+def rank_position(weights: Any) -> float:
+    """A layer's position from max to min pooling: the mean of its channels'."""
+    return float(positions(weights).mean())
+
+
 def describe_model(task: Task) -> dict[str, Any]:
     weights, others = {}, {}
     for name, pool in named_pools(task.network).items():
@@ -32,7 +37,7 @@ def describe_model(task: Task) -> dict[str, Any]:
         "pool": task.hparams["pool"],
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
         "rank_weights": weights,
-        "rank_positions": {name: float(positions(own).mean()) for name, own in weights.items()},
+        "rank_positions": {name: rank_position(own) for name, own in weights.items()},
         "pool_parameters": others,
     }
 
