@@ -1,4 +1,4 @@
-"""Adaptive Weighted Pooling for PyTorch. Names load on first use, so a layer needs no Lightning."""
+"""Adaptive Weighted Pooling. Names load on first use, so a layer needs no Lightning."""
 
 import importlib
 import re

@@ -70,7 +70,8 @@ def check_fit(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> None:
     """Refuse saved tensors whose names or shapes are not the network's."""
 
     def describe(state: Mapping[str, Any], name: str) -> str:
-        return str(tuple(getattr(state[name], "shape", ()))) if name in state else "absent"
+        # A scalar loads into the shape (1,): see `pooling.scalars`.
+        return str(tuple(getattr(state[name], "shape", ())) or (1,)) if name in state else "absent"
 
     names = without_phase({**wanted, **saved})
     differing = [name for name in names if describe(saved, name) != describe(wanted, name)]
