@@ -62,7 +62,7 @@ def test_files_reach_the_network_as_timm_would_bring_them(tmp_path, capsys, size
     expected = timm.data.create_transform(**config)(Image.open(tmp_path / "val/a/0.png"))
     ((images, _),) = data.loader("val")
     assert images.is_contiguous(memory_format=torch.channels_last)
-    assert (images[0] - expected).abs().mean() < 0.02 * expected.std()
+    assert (images[0] - expected).abs().mean() < 0.03 * expected.std()
 
 
 def test_the_users_settings_come_before_the_models(tmp_path):

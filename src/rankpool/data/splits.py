@@ -119,7 +119,7 @@ class SplitData(LightningDataModule):
         """Read the data, once."""
         if hasattr(self, "splits"):
             return
-        if task := self.trainer and self.trainer.lightning_module:  # Lightning sets data up first
+        if task := getattr(self.trainer, "lightning_module", None):  # Lightning sets data up first
             self.continued = self.continued or _own_spec(task)
             self.suit(task.hparams.get("network"), task.hparams.get("network_options") or {})
         if self.normalization == "model" and not (self.pretrained or self.trained):
