@@ -12,7 +12,7 @@ from rankpool.cli import main
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.folder import Study
 from rankpool.studies.report import prose, score_figures
-from rankpool.studies.report.markup import latex_text, markdown_text
+from rankpool.studies.report.markup import Table, as_latex, latex_text, markdown_text
 from tests.helpers import read_rows, refusal, run_python
 from tests.studies.helpers import made_up_study
 
@@ -97,6 +97,7 @@ def test_the_latex_compiles_with_any_character(reported, tmp_path, packages):
     characters = " ".join(latex_text(chr(code)) for code in range(0x2200))
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}"
+        + as_latex([Table("Many", ["Arm"], [["a"]] * 3, wraps=True)] * 120)
         + f"{(reported / 'table.tex').read_text()}\n{characters.replace(' ', chr(10))}\n"
         + r"\end{document}"
     )
@@ -116,8 +117,8 @@ def test_grid_values_are_chosen_on_validation_data_and_shared_seeds(tmp_path):
 
 def test_an_arm_that_diverged_cannot_win_on_its_other_seeds(tmp_path):
     path = made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*AHEAD, "diverged"])])
-    assert Analysis(path).accuracy["awp"].verdict == "inconclusive"
-    assert Analysis(path, baseline="awp").accuracy["max"].verdict == "inconclusive"
+    assert Analysis(path).verdicts["awp"].verdict == "inconclusive"
+    assert Analysis(path, baseline="awp").verdicts["max"].verdict == "inconclusive"
     (sentence,) = prose.verdicts(Analysis(path))
     assert sentence.endswith(prose.CAVEATS["divergence"])
     assert "rules out" not in sentence
@@ -127,7 +128,7 @@ def test_an_arm_that_diverged_cannot_win_on_its_other_seeds(tmp_path):
 def test_a_later_look_is_stricter_and_every_table_says_why(tmp_path, capsys):
     ahead = [0.91, 0.93, 0.935, 0.925]
     made_up_study(tmp_path, [("max", {}, [*BASE, 0.9]), ("awp", {}, [*ahead, "unfinished"])])
-    assert Analysis(tmp_path).accuracy["awp"].verdict == "better"
+    assert Analysis(tmp_path).verdicts["awp"].verdict == "better"
     study = Study.read(tmp_path)
     study.looks = {"max": [3, 5], "awp": [3, 5]}
     study.write()

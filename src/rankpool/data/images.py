@@ -48,7 +48,7 @@ class ImageSet(ABC):
         """A number for each image, equal where the pixels are."""
         size = max(1, STATISTICS_BYTES // math.prod(self.shape))
         chunks = self.read(torch.arange(len(self)).split(size), torch.device("cpu"))
-        return np.array([pixel_digest(x) for chunk in chunks for x in chunk.numpy()], np.int64)
+        return np.concatenate([pixel_digests(chunk.numpy()) for chunk in chunks])
 
     def is_constant(self) -> bool:
         """Whether there are several images, and all are the same."""
@@ -61,14 +61,15 @@ class ImageSet(ABC):
             for pixels in self.read(torch.arange(len(self)).split(256), cpu)
         )
 
-    def _sample(self, least: int) -> Iterator[Tensor]:
+    def sample(self, least: int) -> Iterator[Tensor]:
+        """The pixels of a fixed choice of images, `least` at a time."""
         count = max(least, STATISTICS_BYTES // math.prod(self.shape))
         sample = torch.from_numpy(np.random.default_rng(0).permutation(len(self))[:count])
         return self.read(sample.split(least), torch.device("cpu"))
 
     def deep_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...], float]:
         """Like `channel_statistics`, for values that no histogram holds, and their black level."""
-        values = torch.cat(list(self._sample(16))).flatten(0, 2).numpy()
+        values = torch.cat(list(self.sample(16))).flatten(0, 2).numpy()
         mean, std = values.mean(0, np.float64) / 255, values.std(0, np.float64) / 255
         std = np.where(std > 1e-7 * abs(mean), std, 1.0)  # above float32's rounding
         black = float(np.quantile(values, DEAD_SHARE, method="lower")) / 255
@@ -77,7 +78,7 @@ class ImageSet(ABC):
     def channel_statistics(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Return each channel's mean and deviation on a 0..1 scale, from a fixed sample."""
         histogram = torch.zeros(self.shape[2], 256, dtype=torch.float64)
-        for pixels in self._sample(256):
+        for pixels in self.sample(256):
             for channel, values in enumerate(pixels.unbind(-1)):
                 histogram[channel] += values.flatten().bincount(minlength=256)
         # Sums of whole numbers are exact, so every machine finds the same figures.
@@ -112,6 +113,9 @@ class TensorImages(ImageSet):
     def subset(self, indices: Tensor) -> "TensorImages":
         return TensorImages(self.pixels.index_select(0, indices), self.labels[indices], self.deep)
 
+    def digests(self) -> np.ndarray:
+        return pixel_digests(self.pixels.numpy()) if self.pixels.is_cpu else super().digests()
+
     def read(self, chunks: Sequence[Tensor], device: torch.device) -> Iterator[Tensor]:
         if self.pixels.is_cpu and device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(device)
@@ -122,9 +126,17 @@ class TensorImages(ImageSet):
 
 
 def pixel_digest(pixels: np.ndarray) -> int:
-    digest = hashlib.sha256(repr(pixels.shape).encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return int.from_bytes(digest.digest()[:8], signed=True)
+    return int(pixel_digests(pixels[None])[0])
+
+
+def pixel_digests(images: np.ndarray) -> np.ndarray:
+    """The first 64 bits of the SHA-256 of each image's shape and values."""
+    start, digests = hashlib.sha256(repr(images.shape[1:]).encode()), bytearray()
+    for pixels in np.ascontiguousarray(images):
+        digest = start.copy()
+        digest.update(pixels)
+        digests += digest.digest()[:8]
+    return np.frombuffer(digests, ">i8").astype(np.int64)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:

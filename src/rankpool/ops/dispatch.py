@@ -19,6 +19,14 @@ _SUM_TYPES = {
     torch.float16: torch.float32,
 }
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+# The short route asks torch's private state. A torch that lacks any of it takes the operator.
+_QUESTIONS = (
+    "_are_functorch_transforms_active",
+    "_len_torch_dispatch_stack",
+    "_is_tracing",
+    "_has_storage",
+)
+_CAN_ASK = all(hasattr(torch._C, n) for n in _QUESTIONS) and hasattr(forward_ad, "_current_level")
 _MOST_REMEMBERED = 1024
 _remembered: dict[tuple[Any, ...], Fused] = {}  # eager calls that have passed the checks
 
@@ -41,7 +49,9 @@ def rank_pool(x: Tensor, weights: Tensor, window: Window, backend: str | None = 
     if torch.jit.is_tracing():  # TorchScript cannot record the operator's symbolic sizes
         plain = portable if torch.onnx.is_in_onnx_export() else reference
         return plain.rank_pool(x, weights, window)
-    if torch.compiler.is_exporting() and not torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_exporting() and not (
+        _CAN_ASK and torch._C._are_functorch_transforms_active()
+    ):
         return exporting.pool(x, weights, *window, backend)
     if (backend or default_backend(x.device)) == "reference":
         return reference.rank_pool(x, weights, window)
@@ -64,7 +74,7 @@ def _signature(x: Tensor, weights: Tensor, window: Window, backend: str | None) 
 def _run_eagerly(fused: Fused, x: Tensor, weights: Tensor) -> Tensor:
     if torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad):
         return _apply_eagerly(x, weights, fused)
-    return fused.forward(x, None, weights)
+    return fused.forward(x, None, fused.table(weights))
 
 
 def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
@@ -91,7 +101,8 @@ def _checked_weights(x: Tensor, weights: Tensor) -> Tensor:
 def _is_plain_eager(a: Tensor, b: Tensor) -> bool:
     """Whether these tensors hold real data, and nothing is tracing or transforming the call."""
     return (
-        not torch.compiler.is_compiling()
+        _CAN_ASK
+        and not torch.compiler.is_compiling()
         and type(a) in _PLAIN_TYPES
         and type(b) in _PLAIN_TYPES
         and not torch._C._are_functorch_transforms_active()
@@ -109,8 +120,8 @@ class _EagerPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weights: Tensor, fused: Fused) -> Tensor:
         ctx.save_for_backward(x, weights)
-        ctx.fused = fused
-        return fused.forward(x, None, weights)
+        ctx.fused, ctx.table = fused, fused.table(weights.detach())
+        return fused.forward(x, None, ctx.table)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -118,7 +129,7 @@ class _EagerPool(torch.autograd.Function):
         if torch.is_grad_enabled() or not _is_plain_eager(grad, x):
             window = fused.problem.window
             return *library.unpool(grad, x, None, weights, *window, fused.backend), None
-        return *fused.backward(grad, x, None, weights), None
+        return *fused.backward(grad, x, None, ctx.table), None
 
 
 # `Function.apply` only adds checks for `torch.func`, which `_is_plain_eager` has made.

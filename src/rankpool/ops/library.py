@@ -48,7 +48,8 @@ def _check(x: Tensor, order: Tensor | None, weights: Tensor) -> None:
 
 def _pool(x: Tensor, order: Tensor | None, weights: Tensor, *settings: Any) -> Tensor:
     _check(x, order, weights)
-    return Fused(x, weights, window_of(settings), settings[-1]).forward(x, order, weights)
+    fused = Fused(x, weights, window_of(settings), settings[-1])
+    return fused.forward(x, order, fused.table(weights))
 
 
 def _unpool(
@@ -56,7 +57,8 @@ def _unpool(
 ) -> tuple[Tensor, Tensor]:
     _check(x, order, weights)
     fused = Fused(x, weights, window_of(settings), settings[-1])
-    return fused.backward(grad.to(x).expand(fused.problem.output_layout[0]), x, order, weights)
+    grad = grad.to(x).expand(fused.problem.output_layout[0])
+    return fused.backward(grad, x, order, fused.table(weights))
 
 
 def _empty_like(x: Tensor, size: tuple[int, ...]) -> Tensor:
@@ -225,14 +227,24 @@ def _fold(
     return [*folded, sets.expand(-1, folded[0].shape[1] // size, -1).flatten(0, 1)]
 
 
-def _register(operator: Any, kernel: Callable[..., Any], function: type[Function]) -> None:
-    def differentiable(*arguments: Any) -> Any:
-        return function.apply(*arguments[:-6], _Settings(arguments[-6:]))
+def _register(operator: Any, kernel: Callable[..., Any], function: Any) -> None:
+    def boxed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return *arguments[:-6], _Settings(arguments[-6:])
 
     _library.impl(operator, kernel, "CompositeExplicitAutograd")
-    # `torch.library.register_autograd` serves neither `torch.func` nor forward mode.
-    _library.impl(operator, differentiable, "Autograd")
-    _library.impl(operator, differentiable, "FuncTorchDynamicLayerFrontMode")
+    if hasattr(torch._C, "_AutoDispatchBelowAutograd"):
+        for key in ("Autograd", "FuncTorchDynamicLayerFrontMode"):
+            _library.impl(operator, lambda *arguments: function.apply(*boxed(arguments)), key)
+        return
+    # The public way serves neither `torch.func` nor forward mode.
+    torch.library.register_autograd(
+        operator,
+        lambda ctx, *grads: (*function.backward(ctx, *grads), *[None] * 5),
+        setup_context=lambda ctx, inputs, output: function.setup_context(
+            ctx, boxed(inputs), output
+        ),
+        lib=_library,
+    )
 
 
 _register(pool, _pool, _Pool)
