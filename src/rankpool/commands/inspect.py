@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import rankpool
-from rankpool.commands.predict import _parser
+from rankpool.commands.predict import run_parser
 
 
 def inspect(args: list[str]) -> None:
-    parser = _parser("inspect", "Draw what a run's pooling layers have learned, and what they do.")
+    parser = run_parser(
+        "inspect", "Draw what a run's pooling layers have learned, and what they do."
+    )
     add = parser.add_argument
     add("--images", nargs="+", default=[], help="files or folders, to draw each layer's output for")
     add("--out", type=Path, required=True, help="the folder to write the pictures in")

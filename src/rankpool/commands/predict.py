@@ -11,7 +11,7 @@ from rankpool.errors import InputError
 from rankpool.files import as_cell, write_table
 
 
-def _parser(command: str, description: str) -> argparse.ArgumentParser:
+def run_parser(command: str, description: str) -> argparse.ArgumentParser:
     """A parser with the flags that load a run."""
     parser = argparse.ArgumentParser(
         f"rankpool {command}", description=description, allow_abbrev=False
@@ -24,7 +24,7 @@ def _parser(command: str, description: str) -> argparse.ArgumentParser:
 
 
 def predict(args: list[str]) -> None:
-    parser = _parser("predict", "Label image files with a trained network.")
+    parser = run_parser("predict", "Label image files with a trained network.")
     add = parser.add_argument
     add("--images", required=True, nargs="+", help="files, or folders to search recursively")
     add("--support", help="for a few-shot run: examples, in a folder for each class")
@@ -50,7 +50,7 @@ def predict(args: list[str]) -> None:
 
 
 def export(args: list[str]) -> None:
-    parser = _parser("export", "Write a trained network as a file that runs without rankpool.")
+    parser = run_parser("export", "Write a trained network as a file that runs without rankpool.")
     parser.add_argument("--out", required=True, help="a .onnx file, or a .pt2 for torch.export")
     flags = parser.parse_args(args)
 

@@ -154,11 +154,14 @@ def _checked(tree: Tree) -> Config:
     model, data = values["model"]["init_args"], values["data"]["init_args"]
     if "pool" in model:
         model["pool"] = model["pool"] or DEFAULT_POOL
+    is_pretrained = (model.get("network_options") or {}).get("pretrained")
+    if model.get("backbone_lr") == "auto" and not is_pretrained:
+        model["backbone_lr"] = None  # which it means here, so such runs can be compared and mixed
     if issubclass(find_class("data", values["data"]["class_path"], BASES["data"]), ImageData):
         values["trainer"]["use_distributed_sampler"] = False  # ours divide the data themselves
     # So that the saved config works from any folder.
     for section, key in [
-        (data, "root"),
+        *((data, key) for key in ("root", "labels")),
         *((values["finetune"], k) for k in ("weights_from", "pool_weights_from")),
     ]:
         if isinstance(section.get(key), str) and section[key] and "://" not in section[key]:

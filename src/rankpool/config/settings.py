@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 # These change how far a run goes, where its files are or what it shows, but not its steps.
 FREE_SETTINGS = (
     *("trainer.max_epochs", "trainer.enable_progress_bar", "trainer.logger", "trainer.profiler"),
-    *("data.root", "plugins", "wandb."),
+    *("data.root", "data.labels", "data.disk_gb", "plugins", "wandb."),
 )
 
 

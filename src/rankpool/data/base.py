@@ -132,6 +132,10 @@ class ImageData(SplitData):
         """This epoch's and rank's draws for one purpose, which no other setting changes."""
         return np.random.default_rng(derive_seed(self.seed, purpose, self.epoch, self.rank))
 
+    def values_of(self, images: ImageSet) -> int:
+        """Of one image, as it is stored or as the network gets it, whichever has more."""
+        return max(math.prod(images.shape), math.prod(self.spec.shape))
+
     def evaluation_share(self, split: Split, count: int) -> Tensor:
         """This rank's part of `count` samples. Nothing is padded, so each counts once."""
         self._refuse_seen(split)
@@ -153,7 +157,7 @@ class ImageData(SplitData):
         images: ImageSet = getattr(self.splits, split)
         device = self.device
         budget = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
-        chunk = batch_size * max(1, budget // (batch_size * math.prod(images.shape)))
+        chunk = batch_size * max(1, budget // (batch_size * self.values_of(images)))
         if split != "train":
             for pixels in images.read(order.split(chunk), device):
                 yield from self.spec.normalize(pixels).split(batch_size)

@@ -134,7 +134,7 @@ class FewShotData(EpisodeData):
     def _evaluation_size(self, images: ImageSet) -> int:
         """Episodes per batch: many, because an image that they share is embedded only once."""
         shape = self.shape
-        room = EVALUATION_VALUES // math.prod(images.shape)
+        room = EVALUATION_VALUES // self.values_of(images)
         members = EVALUATION_MEMBERS if len(images) <= room else room
         return max(1, min(members // shape.size, EVALUATION_PAIRS // (shape.size * shape.n_query)))
 

@@ -17,6 +17,7 @@ from torch.export import Dim, ExportedProgram
 from rankpool.errors import InputError
 from rankpool.files import write_bytes
 from rankpool.inference.run import Run
+from rankpool.ops import exporting
 
 FORMAT = 1
 SUFFIXES = (".onnx", ".pt2")
@@ -92,11 +93,7 @@ def export_run(run: Run, path: Path | str) -> float:
 
 def _as_pt2(program: ExportedProgram, about: dict[str, object]) -> tuple[bytes, Forward]:
     # Our operator becomes torch's own, so that loading the file needs no rankpool.
-    ours = {
-        node.target: torch._decomp.decomposition_table[node.target]
-        for node in program.graph.nodes
-        if getattr(node.target, "namespace", None) == "rankpool"
-    }
+    ours: Any = {exporting.pool: exporting.in_plain_operators}
     file = io.BytesIO()
     extra = {"rankpool.json": json.dumps(about)}
     torch.export.save(program.run_decompositions(ours), file, extra_files=extra)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from rankpool.data.folders.listing import Findings, as_text, printable
 from rankpool.errors import InputError
-from rankpool.inference.run import PathLike, Run, _files
+from rankpool.inference.run import PathLike, Run, image_files
 from rankpool.ops import Window
 from rankpool.plotting import STYLE, WIDTH, draw_values, panels, positions, save, short
 from rankpool.pooling.learned import learned_values, named_pools, rank_weights
@@ -64,10 +64,10 @@ def inspect_run(run: Run, out: PathLike, images: Iterable[PathLike] = ()) -> lis
 
 def _prepare(run: Run, images: Iterable[PathLike]) -> list[tuple[Path, Tensor]]:
     findings = Findings()
-    files = [file for name in images for file in _files(Path(name).expanduser(), findings)]
+    files = [file for name in images for file in image_files(Path(name).expanduser(), findings)]
     if len(files) > MOST_IMAGES:
         raise InputError(f"--images gives {len(files):,} images. Name at most {MOST_IMAGES}.")
-    batches = [batch for _, batch, _ in run._batches(files, findings)] if files else []
+    batches = [batch for _, batch, _ in run.batches(files, findings)] if files else []
     if findings.problems:
         raise InputError(as_text(findings.problems))
     if findings.notes:

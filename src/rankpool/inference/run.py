@@ -19,13 +19,14 @@ from rankpool.data import DataSpec
 from rankpool.data.folders.listing import Findings, as_text, find_examples, find_images
 from rankpool.data.folders.reading import Item, decode_files
 from rankpool.data.images import send
+from rankpool.devices import usable_device
 from rankpool.errors import InputError
 from rankpool.plugins import load_plugins
 from rankpool.run_folder import RunFolder
 from rankpool.runs.building import restore_task
 from rankpool.runs.trainer import default_precision
 from rankpool.runs.trust import require_code
-from rankpool.tasks import MatchingNetwork
+from rankpool.tasks import FewShotTask
 from rankpool.tasks.checkpoints import read_checkpoint
 
 PathLike = str | os.PathLike[str]
@@ -85,7 +86,7 @@ class Run:
     ) -> None:
         self.folder, self.path, self.config = RunFolder(folder.path.absolute()), folder.path, config
         self.checkpoint = Path(checkpoint or folder.path).expanduser().absolute()
-        self.device = _checked_device(device)
+        self.device = usable_device(device)
         self._dtype, self._autocast = _number_types(config.trainer.get("precision"), self.device)
 
     def __repr__(self) -> str:
@@ -122,7 +123,7 @@ class Run:
     @property
     def few_shot(self) -> bool:
         """Whether the classes come from support images."""
-        return isinstance(self.model, MatchingNetwork)
+        return isinstance(self.model, FewShotTask)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -159,7 +160,7 @@ class Run:
             classes, score = self.spec.classes, self.model
             if support is not None:
                 classes, score = self._matcher(Path(support).expanduser(), findings)
-            for batch, images, readable in self._batches(files, findings):
+            for batch, images, readable in self.batches(files, findings):
                 if findings.problems and not skip_bad_files:
                     continue  # only to find the other bad files
                 scores = score(images)
@@ -182,7 +183,7 @@ class Run:
             _log.warning(as_text(findings.notes | findings.problems))
         return results
 
-    def _batches(
+    def batches(
         self, items: Sequence[Item], findings: Findings
     ) -> Iterator[tuple[Sequence[str], Tensor, list[bool]]]:
         """Yield paths, their normalised images, and which of them could be read."""
@@ -209,7 +210,7 @@ class Run:
         """The support's classes, and a function from images to their scores."""
         examples = sorted(find_examples(folder, findings), key=lambda example: example.label)
         parts, readable = [], []
-        for _, images, good in self._batches([example.path for example in examples], findings):
+        for _, images, good in self.batches([example.path for example in examples], findings):
             parts.append(self.model.embed(images))
             readable += good
         support = torch.cat(parts)[None, readable]
@@ -237,7 +238,7 @@ def _items(given: Any, channels: int, findings: Findings) -> list[Item]:
     items: list[Item] = []
     for item in [given] if is_one else given:
         if isinstance(item, str | os.PathLike):
-            items += _files(Path(item).expanduser(), findings)
+            items += image_files(Path(item).expanduser(), findings)
         elif isinstance(item, np.ndarray | Tensor):
             items += _array_images(item, channels)
         elif isinstance(item, Image.Image):
@@ -247,7 +248,7 @@ def _items(given: Any, channels: int, findings: Findings) -> list[Item]:
     return items
 
 
-def _files(path: Path, findings: Findings) -> list[str]:
+def image_files(path: Path, findings: Findings) -> list[str]:
     if path.is_dir():
         if not (found := find_images(path, findings)):
             raise InputError(f"There are no images in {path}")
@@ -279,15 +280,6 @@ def _array_images(array: np.ndarray | Tensor, channels: int) -> list[np.ndarray]
         f"An array of {shape} is neither an image nor a batch for a run with {channels} "
         "channel(s). Give (height, width, channels), or (images, height, width, channels)."
     )
-
-
-def _checked_device(name: torch.device | str | None) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(f"The device {name} cannot be used: {error}") from None
 
 
 def _number_types(

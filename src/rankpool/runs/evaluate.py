@@ -21,6 +21,7 @@ from rankpool.runs.trainer import create_trainer
 from rankpool.runs.trust import saved_config
 from rankpool.tasks import Task
 from rankpool.tasks.checkpoints import read_checkpoint
+from rankpool.tasks.scores import LOGGED
 
 # The machine that scores a run need not be like the one that trained it.
 _ONE_DEVICE = {"trainer": {"accelerator": "auto", "strategy": "auto", "devices": 1, "num_nodes": 1}}
@@ -38,7 +39,7 @@ def score(trainer: Any, task: Task, data: Any, splits: Sequence[str]) -> dict[st
             evaluate = trainer.test if split == "test" else trainer.validate
             for logged in evaluate(task, datamodule=data, verbose=False):
                 own = {name.removeprefix(f"{split}/"): value for name, value in logged.items()}
-                own |= {"accuracy": own.pop("acc")} if "acc" in own else {}
+                own |= {name: own.pop(short) for name, short in LOGGED.items() if short in own}
                 scores[split] = task.results | {k: own[k] for k in own if k not in task.results}
     finally:
         trainer.loggers, trainer.callbacks = before

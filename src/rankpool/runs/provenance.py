@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from rankpool import __version__
+from rankpool.devices import device_name
 from rankpool.ops import default_backend
 from rankpool.plotting import positions
 from rankpool.pooling.learned import learned_values, named_pools, rank_weights
@@ -45,7 +46,7 @@ def describe_model(task: Task) -> dict[str, Any]:
 def describe_setting(trainer: Trainer) -> dict[str, Any]:
     device = trainer.strategy.root_device
     hardware = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "device": device_name(device),
         "devices": trainer.world_size,
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
