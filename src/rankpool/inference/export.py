@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -93,7 +94,7 @@ def export_run(run: Run, path: Path | str) -> float:
 
 def _as_pt2(program: ExportedProgram, about: dict[str, object]) -> tuple[bytes, Forward]:
     # Our operator becomes torch's own, so that loading the file needs no rankpool.
-    ours: Any = {exporting.pool: exporting.in_plain_operators}
+    ours: dict[Any, Any] = {exporting.pool: exporting.in_plain_operators}
     file = io.BytesIO()
     extra = {"rankpool.json": json.dumps(about)}
     torch.export.save(program.run_decompositions(ours), file, extra_files=extra)
