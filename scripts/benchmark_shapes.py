@@ -16,6 +16,7 @@ from torch import nn
 
 from rankpool import AWPool2d
 from rankpool.ops.geometry import dense
+from rankpool.runs.process import run_conditions
 
 WINDOWS = {
     "2x2": (2, 2, 0),
@@ -86,4 +87,7 @@ def measure(shape, geometry, channels_last, args):
 
 
 if __name__ == "__main__":
-    main()
+    # As in training, freed memory is kept. Otherwise the allocator's state decides whether each
+    # call faults its pages in anew, which takes either layer four times as long.
+    with run_conditions():
+        main()

@@ -3,8 +3,9 @@ import sys
 import pytest
 
 from rankpool.config.files import as_yaml, shipped_names
-from rankpool.config.schema import resolve_value
+from rankpool.config.schema import find_class, resolve_value
 from rankpool.errors import InputError
+from rankpool.tasks import Classifier, Task
 from tests.helpers import resolved
 
 TYPED = """\
@@ -229,3 +230,8 @@ def test_a_saved_config_resolves_to_itself(name, tmp_path):
 @pytest.mark.parametrize(("text", "kind"), [("1", int), ("1.0", float)])
 def test_a_number_keeps_its_type_whatever_the_order_of_a_union(hint, text, kind):
     assert type(resolve_value("limit", text, hint)) is kind
+
+
+def test_a_class_that_is_defined_again_replaces_the_first():
+    both = [type("DefinedTwice", (Classifier,), {"__module__": "__main__"}) for _ in range(2)]
+    assert find_class("model", "DefinedTwice", Task) is both[1]

@@ -65,7 +65,7 @@ def test_every_evaluation_sample_counts_once(runs, name, count):
     ).scores
     assert shared["count"] == count
     for key, value in shared.items():
-        assert alone[key] == pytest.approx(value, rel=1e-5)
+        assert alone[key] == (value if isinstance(value, list) else pytest.approx(value, rel=1e-5))
 
 
 @pytest.mark.parametrize("epoch", [1, 2, 3])

@@ -30,7 +30,9 @@ def reported(tmp_path_factory):
     cells += [(name, {}, [0.91, 0.9 + n / 200, 0.92, 0.9]) for n, name in enumerate(ODD_NAMES)]
     path = made_up_study(tmp_path_factory.mktemp("study"), cells)
     code = "import sys, rankpool.cli; rankpool.cli.main(); sys.exit('torch' in sys.modules)"
-    done = run_python("-W", "error::UserWarning", "-c", code, "report", path)
+    done = run_python(
+        "-W", "error::UserWarning", "-W", "ignore::DeprecationWarning", "-c", code, "report", path
+    )
     assert done.returncode == 0, done.stderr
     return path
 

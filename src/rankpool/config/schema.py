@@ -127,7 +127,10 @@ def find_class(key: str, name: Any, *bases: type) -> type:
             found = {own: getattr(import_module(module), own, None)}
     elif object not in bases:
         for kind in _subclasses(*bases):
-            found.setdefault(kind.__name__, kind)
+            # A notebook may define a class again. A library's own is never replaced.
+            earlier = found.get(kind.__name__)
+            if not (earlier and f"{earlier.__module__}.".startswith(LIBRARY_MODULES)):
+                found[kind.__name__] = kind
     if not (isinstance(found.get(own), type) and issubclass(found[own], bases)) or name[-1] == ".":
         names = sorted({kind.__name__ for kind in _subclasses(*set(bases) - {object})})
         choices = f" Choose from: {', '.join(names)}." if names else " Give it as MODULE.CLASS."

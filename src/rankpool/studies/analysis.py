@@ -167,9 +167,10 @@ class Analysis:
                 | {f"position/{layer}": position for layer, position in positions.items()}
             )
 
-        table = pd.DataFrame(map(row, self.records), dtype=object).fillna(math.nan)
+        table = pd.DataFrame(map(row, self.records), dtype=object)
+        table = table.map(lambda cell: math.nan if cell is None else cell)
         unknown = [name for name in FIGURES.keys() - ALWAYS if table[name].isna().all()]
-        return table.drop(columns=unknown).infer_objects()
+        return table.drop(columns=unknown)
 
 
 def against_baseline(

@@ -17,6 +17,7 @@ def group_choice(labels: np.ndarray, groups: np.ndarray, fraction: float, seed: 
     """Mark whole groups, with about `fraction` of every class. No class is marked entirely."""
     _, groups = np.unique(groups, return_inverse=True)
     table = csr_array((np.ones(len(labels), np.int64), (groups, labels)))
+    table.sum_duplicates()  # SciPy 1.13 leaves them
     totals = np.bincount(labels)
     wanted, held = np.maximum(1, fraction * totals), np.zeros_like(totals)
     chosen = np.zeros(table.shape[0], bool)
