@@ -38,7 +38,7 @@ def _unfold(x: Tensor, window: Window) -> Tensor:
 def _counts(x: Tensor, window: Window) -> Tensor:
     """The real cells of each window, in a shape that broadcasts to the output's."""
     if not (any(window.padding) or window.ceil_mode):
-        return torch.full((1,) * window.dims, window.cells, device=x.device)
+        return torch.full((1,) * window.dims, window.cells, dtype=torch.int64, device=x.device)
     size = x.shape[2:]
     counts = torch.ones((), dtype=torch.int64, device=x.device)
     for axis, windows in enumerate(window.output_size(size)):
