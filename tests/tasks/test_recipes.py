@@ -90,7 +90,11 @@ def test_the_loss_takes_weights_smoothing_and_mixed_labels():
     torch.testing.assert_close(task.class_weights, torch.tensor([4 / 9, 8 / 3, 8 / 3]))
     log_probs, shares = torch.randn(5, 3).log_softmax(1), torch.rand(5, 3).softmax(1)
     expected = -((0.8 * shares + 0.2 / 3) * task.class_weights * log_probs).sum(1).mean()
+    expected /= (shares @ task.class_weights).mean()
     torch.testing.assert_close(task.loss(log_probs, task.unpack((None, shares))[1]), expected)
+    labels = shares.argmax(1)
+    expected = F.cross_entropy(log_probs, labels, task.class_weights, label_smoothing=0.2)
+    torch.testing.assert_close(task.loss(log_probs, labels), expected)
 
 
 def test_bad_class_weights_are_refused(tmp_path, capsys):

@@ -129,9 +129,12 @@ class Task(Replayable):
             labels: (N,), or under mixup and CutMix each class's share, (N, classes).
         """
         weights, smoothing = self.class_weights, self.label_smoothing
-        if smoothing or labels.is_floating_point():
-            return F.cross_entropy(log_probs, labels, weights, label_smoothing=smoothing)
-        return F.nll_loss(log_probs, labels, weights)
+        if not (smoothing or labels.is_floating_point()):
+            return F.nll_loss(log_probs, labels, weights)
+        if not labels.is_floating_point():  # with weights, torch would wait for the GPU
+            labels = F.one_hot(labels, log_probs.shape[1]).to(log_probs.dtype)
+        loss = F.cross_entropy(log_probs, labels, weights, label_smoothing=smoothing)
+        return loss if weights is None else loss / (labels * weights).sum(1).mean()
 
     def penalty(self) -> Tensor | None:
         """The sum of what the `penalty` methods of the network's layers return."""
