@@ -268,7 +268,7 @@ def test_a_plain_cpu_with_nowhere_to_cache_and_the_jit_switched_off(tmp_path):
         import torch
         from rankpool.ops import make_window, rank_pool
         assert not {"numba", "triton"} & set(sys.modules)
-        cases = (torch.float32, (2, 9, 7, 7), 3), (torch.half, (1, 3, 4, 50), 2)
+        cases = (torch.float32, (2, 9, 7, 7), 4), (torch.half, (1, 3, 4, 50), 2)
         for dtype, shape, kernel in cases:
             x = torch.randn(shape).relu().to(dtype).requires_grad_()
             weights = torch.randn(kernel**2, requires_grad=True)
@@ -290,3 +290,14 @@ def test_a_plain_cpu_with_nowhere_to_cache_and_the_jit_switched_off(tmp_path):
     }
     command = [sys.executable, "-c", textwrap.dedent(script)]
     subprocess.run(command, env=os.environ | environment, check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("last_bits", [1, 3, 40])
+def test_large_windows_rank_values_that_differ_in_their_last_bits(dtype, last_bits):
+    signs = torch.randn(2, 16, 8, 8).sign().to(dtype)
+    steps = torch.randint(last_bits, signs.shape) * torch.finfo(dtype).eps
+    x = (signs * (1 + steps) * (torch.rand(signs.shape) < 0.7)).to(
+        memory_format=torch.channels_last
+    )
+    assert_matches_reference(x, torch.randn(16, dtype=dtype), make_window(2, 4))

@@ -62,25 +62,24 @@ def write(pointer: Pointer, value: Value, count: Value) -> None:
 
 def to_key(value: Value) -> Value:
     bits = value.as_bits()
-    largest = _largest(bits)
-    magnitude = bits & largest
+    magnitude = bits & largest(bits)
     signed = where(bits < 0, -magnitude, magnitude)
-    return where(magnitude > value.like(math.inf).as_bits(), largest, signed)
+    return where(magnitude > value.like(math.inf).as_bits(), largest(bits), signed)
 
 
 def lowest_key(like: Value) -> Value:
     """A key below that of -inf."""
-    return like.like(-_largest(like) - 1)
+    return like.like(-largest(like) - 1)
 
 
 def from_key(key: Value, weight: Value) -> Value:
     """The float of a key, except that an infinity under a weight of zero is dropped."""
     magnitude = where(key < 0, -key, key)
-    value = (magnitude | key & (-_largest(key) - 1)).as_float()
+    value = (magnitude | key & (-largest(key) - 1)).as_float()
     return where(weight.equals(0) & magnitude.equals(value.like(math.inf).as_bits()), 0, value)
 
 
-def _largest(bits: Value) -> int:
+def largest(bits: Value) -> int:
     return (1 << bits.element.width - 1) - 1
 
 

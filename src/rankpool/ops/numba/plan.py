@@ -241,7 +241,8 @@ def _cut(shape: Shape, staged: bool, backward: bool, table_size: int) -> Cuts:
     if maps == 1:
         step = STEP_ELEMENTS // (outer.stride * outer.pitch * width)
         step = min(max(step, 2 * reach if staged else halo, 1), outer.windows)
-        most_strips = outer.windows // max(8 * halo, step // 2, 1)
+        # A strip repeats its halo, which is worth more if threads would otherwise be idle.
+        most_strips = outer.windows // max((8 if groups > 3 else 4) * halo, step // 2, 1)
         # A power of two divides evenly among the usual numbers of threads.
         strips = 1 << max(min(most_strips, _divide_up(WANTED_TASKS, groups)), 1).bit_length() - 1
         strip = _divide_up(outer.windows, strips)

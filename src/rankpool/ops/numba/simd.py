@@ -150,10 +150,13 @@ def ordered(a: Value, b: Value) -> tuple[Value, Value]:
     return larger, (a.as_bits() ^ b.as_bits() ^ larger.as_bits()).as_float()
 
 
+def any_lane(mask: Value) -> Value:
+    name = f"llvm.vector.reduce.or.v{LANES}i1"
+    return mask.emitted(_call(mask.builder, name, ir.IntType(1), mask.llvm))
+
+
 def any_nan(vector: Value) -> Value:
-    builder = vector.builder
-    mask = builder.fcmp_unordered("uno", vector.llvm, vector.llvm)
-    return vector.emitted(_call(builder, f"llvm.vector.reduce.or.v{LANES}i1", ir.IntType(1), mask))
+    return any_lane(vector.emitted(vector.builder.fcmp_unordered("uno", vector.llvm, vector.llvm)))
 
 
 def can_permute(indices: Value, choices: int) -> bool:

@@ -4,20 +4,24 @@ It is right for finite values only. Anything else shows as a NaN in the output, 
 gradient that is not finite, and the caller then starts again with `any_window`.
 """
 
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any
 
 from rankpool.ops import sorting
-from rankpool.ops.numba.encoding import read, write
+from rankpool.ops.numba.encoding import largest, read, write
 from rankpool.ops.numba.simd import (
     LANES,
     Operand,
     Pointer,
     Value,
     Variable,
+    any_lane,
     any_nan,
     can_permute,
+    maximum,
+    minimum,
     multiply_add,
     opaque,
     ordered,
@@ -26,6 +30,10 @@ from rankpool.ops.numba.simd import (
     where,
 )
 from rankpool.ops.numba.variant import Variant, each_vector
+
+MOST_COUNTED_CELLS = 12  # for more, two sorts take less time than all the pairs
+PLACE_BITS = 5
+PLACES = (1 << PLACE_BITS) - 1
 
 
 def forward(variant: Variant, region: Any) -> None:
@@ -52,11 +60,12 @@ def backward(variant: Variant, region: Any) -> None:
         _prefetch(variant, region, region.coming_grad_x + at, lane)
         cells = _read_cells(variant, _places(variant, region, region.x + at, lane), count)
         grad = read(region.out + out_at + lane, count)
-        shares = _weights_of(variant, region, lane, _ranks(cells, up, down))
+        ranked = sorting.sort(cells, ordered)
+        shares = _weights_of(variant, region, lane, _ranks(cells, ranked, up, down))
         _write_grads(
             variant, _places(variant, region, region.grad_x + at, lane), count, grad, shares
         )
-        for rank, value in enumerate(sorting.sort(cells, ordered)):
+        for rank, value in enumerate(ranked):
             if variant.shared:
                 sums[rank].set(multiply_add(grad, value, sums[rank].get()))
             else:
@@ -116,8 +125,36 @@ def _prefetch(variant: Variant, region: Any, window: Pointer, lane: Value) -> No
         (first + (region.ahead + index).scalar()).prefetch()
 
 
-def _ranks(cells: list[Value], up: Value, down: Value) -> list[Value]:
-    """Counted pair by pair, because a sorting network would reorder ties.
+def _ranks(cells: list[Value], ranked: list[Value], up: Value, down: Value) -> list[Value]:
+    """Each cell's rank, in its lowest PLACE_BITS bits. Of equal cells, the earlier comes first."""
+    if len(cells) <= MOST_COUNTED_CELLS:
+        return _counted_ranks(cells, up, down)
+    ranks = [Variable(rank) for rank in _sorted_ranks(cells)]
+    # Seldom, two values differ in no bits but those that the sort has overwritten.
+    gaps = ((a.as_bits() ^ b.as_bits()) - 1 & largest(up) for a, b in itertools.pairwise(ranked))
+    is_close = any_lane(functools.reduce(minimum, gaps) < PLACES)
+    with up.builder.if_then(is_close.llvm, likely=False):
+        for rank, counted in zip(ranks, _counted_ranks(cells, up, down), strict=True):
+            rank.set(counted)
+    return [rank.get() for rank in ranks]
+
+
+def _sorted_ranks(cells: list[Value]) -> list[Value]:
+    """Sort the values with their places in their last bits, then the places with their ranks."""
+
+    def in_order(a: Value, b: Value) -> tuple[Value, Value]:
+        return maximum(a, b), minimum(a, b)
+
+    keys = []
+    for place, cell in enumerate(cells):
+        bits = (cell + 0.0).as_bits()  # -0 becomes +0
+        keys.append((bits ^ bits >> bits.element.width - 1 & largest(bits) | PLACES) ^ place)
+    keys = sorting.sort(keys, in_order)
+    return sorting.sort([(key & PLACES) << PLACE_BITS | r for r, key in enumerate(keys)], in_order)
+
+
+def _counted_ranks(cells: list[Value], up: Value, down: Value) -> list[Value]:
+    """Pair by pair.
 
     `up` and `down` are 1 and -1. If LLVM knew that, it would spend one more instruction per pair.
     """
