@@ -46,8 +46,8 @@ class Runs:
     def seeds(self) -> dict[str, str]:
         return {arm: str(len(runs)) for arm, runs in self.arms.items()}
 
-    def against_baseline(self, column: str) -> dict[str, Comparison]:
-        tests = against_baseline(self.table, column, BASELINE)
+    def against_baseline(self, column: str, baseline: str = BASELINE) -> dict[str, Comparison]:
+        tests = against_baseline(self.table, column, baseline)
         return {arm: test for (_, arm), test in tests.items()}
 
     def gains(self, column: str) -> dict[str, Comparison]:
@@ -64,12 +64,12 @@ def differences(tests: Mapping[str, Comparison], unit: Unit) -> dict[str, str]:
     }
 
 
-def against_max(runs: Runs) -> Columns:
+def against_max(runs: Runs, baseline: str = BASELINE) -> Columns:
     return {
         "accuracy, %": runs.spreads("test_accuracy", PERCENT),
-        "minus max": differences(runs.against_baseline("test_accuracy"), PERCENT),
+        f"minus {baseline}": differences(runs.against_baseline("test_accuracy", baseline), PERCENT),
         "loss": runs.spreads("test_loss", LOSS),
-        "loss minus max": differences(runs.against_baseline("test_loss"), LOSS),
+        f"loss minus {baseline}": differences(runs.against_baseline("test_loss", baseline), LOSS),
     }
 
 
@@ -104,6 +104,22 @@ def fashion_mnist() -> Columns:
     } | against_max(runs)
 
 
+def omniglot() -> Columns:
+    runs = Runs("paper_omniglot")
+    return {"seeds": runs.seeds()} | against_max(runs) | as_in_the_paper("awp", 0.0066, -0.022)
+
+
+def resnet() -> Columns:
+    runs = Runs("paper_cifar10_resnet18")
+    dense = differences(runs.against_baseline("test_accuracy", "dense_max"), PERCENT)
+    compared = against_max(runs, "original") | {"minus dense_max": dense}
+    return {"seeds": runs.seeds()} | compared | as_in_the_paper("dense_awp", 0.008, -0.032)
+
+
+def as_in_the_paper(arm: str, accuracy: float, loss: float) -> Columns:
+    return {"the paper's differences": {arm: f"{PERCENT.text(accuracy, '+')}, {Unit(1, 3).text(loss)}"}}
+
+
 def search(study: str) -> Columns:
     """Every setting that was tried, best first."""
     finished = Runs(study).finished
@@ -132,6 +148,8 @@ TABLES: dict[str, Callable[[], Columns]] = {
     "finetune gains": partial(gains, "paper_cifar10_finetune"),
     "finetune": partial(scores, "paper_cifar10_finetune"),
     "fashion": fashion_mnist,
+    "omniglot": omniglot,
+    "resnet": resnet,
     "finetune search": partial(search, "search_cifar10_finetune"),
     "tuned finetune gains": partial(gains, "tuned_cifar10_finetune"),
     "tuned finetune": partial(scores, "tuned_cifar10_finetune"),

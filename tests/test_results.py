@@ -57,7 +57,7 @@ def test_the_prose_quotes_each_figure_from_its_own_cell():
     def figures(table, column, row):
         return FIGURE.findall(tables[table]()[column][row])
 
-    prose = TABLE.sub("", PAGE).replace(section(PAGE, "Not run"), "")  # the paper's own figures
+    prose = TABLE.sub("", PAGE)
     prose = re.sub(r"```.*?```|`.*?`", "", prose, flags=re.DOTALL)
     assert FIGURE.findall(prose) == [figures(*cell)[0] for cell in QUOTED]
     readme = section((ROOT / "README.md").read_text(encoding="utf-8"), "Results")
