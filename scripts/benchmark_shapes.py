@@ -32,7 +32,7 @@ CHANNELS, SIDES, ELEMENTS = (6, 256), (6, 200), (1e5, 4e6)
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("windows", nargs="*", help=f"any of {', '.join(WINDOWS)}; default: all")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=7)
     parser.add_argument("--shapes", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=0.3, help="per case")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
