@@ -117,7 +117,9 @@ def resnet() -> Columns:
 
 
 def as_in_the_paper(arm: str, accuracy: float, loss: float) -> Columns:
-    return {"the paper's differences": {arm: f"{PERCENT.text(accuracy, '+')}, {Unit(1, 3).text(loss)}"}}
+    return {
+        "the paper's differences": {arm: f"{PERCENT.text(accuracy, '+')}, {Unit(1, 3).text(loss)}"}
+    }
 
 
 def search(study: str) -> Columns:

@@ -67,7 +67,7 @@ def test_the_prose_quotes_each_figure_from_its_own_cell():
 @pytest.mark.parametrize("study", sorted(p.name for p in RESULTS.iterdir() if p.is_dir()))
 def test_the_runs_are_those_of_a_shipped_study(study):
     table = runs(study)
-    assert set(table.arm) == {cell.arm for cell in create_plan(study).cells}
+    assert set(table.arm) - {"idea"} == {cell.arm for cell in create_plan(study).cells}
     assert set(table.status) <= {"finished", "diverged"}
 
 
@@ -80,6 +80,11 @@ def test_a_tuned_experiment_is_its_searchs_winner_and_nothing_more(name):
     winner = dict(zip(grid, searched.groupby(grid).val_accuracy.mean().idxmax(), strict=True))
     expected = resolved(f"--config={name}", *as_flags({k: str(v) for k, v in winner.items()}))
     assert differences(expected.flat, resolved(f"--config={name}_tuned").flat) == {}
+
+
+def test_the_walk_through_shows_the_committed_table():
+    table = (RESULTS / "benchmark/table.md").read_text(encoding="utf-8").split("\n\n")[1]
+    assert table in (ROOT / "docs/new-method.md").read_text(encoding="utf-8")
 
 
 def test_the_ranking_has_every_method():

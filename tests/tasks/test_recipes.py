@@ -89,12 +89,16 @@ def test_the_loss_takes_weights_smoothing_and_mixed_labels():
     fit_plainly(task, [0] * 6 + [1, 2])
     torch.testing.assert_close(task.class_weights, torch.tensor([4 / 9, 8 / 3, 8 / 3]))
     log_probs, shares = torch.randn(5, 3).log_softmax(1), torch.rand(5, 3).softmax(1)
-    expected = -((0.8 * shares + 0.2 / 3) * task.class_weights * log_probs).sum(1).mean()
-    expected /= (shares @ task.class_weights).mean()
-    torch.testing.assert_close(task.loss(log_probs, task.unpack((None, shares))[1]), expected)
-    labels = shares.argmax(1)
-    expected = F.cross_entropy(log_probs, labels, task.class_weights, label_smoothing=0.2)
-    torch.testing.assert_close(task.loss(log_probs, labels), expected)
+    for labels, own in ((shares, shares), (shares.argmax(1), torch.eye(3)[shares.argmax(1)])):
+        losses, weights = -((0.8 * own + 0.2 / 3) * log_probs).sum(1), own @ task.class_weights
+        found = task.loss(log_probs, task.unpack((None, labels))[1])
+        torch.testing.assert_close(found, losses @ weights / weights.sum())
+
+
+def test_smoothing_does_not_turn_a_common_class_into_a_rare_one():
+    task = Classifier(small_network(), class_weights=[0.5, 50], label_smoothing=0.1)
+    right, wrong = torch.tensor([[0.95, 0.05]]).log(), torch.tensor([[0.2, 0.8]]).log()
+    assert task.loss(right, torch.tensor([0])) < task.loss(wrong, torch.tensor([0]))
 
 
 def test_bad_class_weights_are_refused(tmp_path, capsys):

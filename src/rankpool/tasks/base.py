@@ -131,10 +131,12 @@ class Task(Replayable):
         weights, smoothing = self.class_weights, self.label_smoothing
         if not (smoothing or labels.is_floating_point()):
             return F.nll_loss(log_probs, labels, weights)
-        if not labels.is_floating_point():  # with weights, torch would wait for the GPU
-            labels = F.one_hot(labels, log_probs.shape[1]).to(log_probs.dtype)
-        loss = F.cross_entropy(log_probs, labels, weights, label_smoothing=smoothing)
-        return loss if weights is None else loss / (labels * weights).sum(1).mean()
+        if weights is None:
+            return F.cross_entropy(log_probs, labels, label_smoothing=smoothing)
+        # By image. torch would weight the smoothing too, and so teach rare classes on every image.
+        own = (labels * weights).sum(1) if labels.is_floating_point() else weights[labels]
+        losses = F.cross_entropy(log_probs, labels, reduction="none", label_smoothing=smoothing)
+        return (own * losses).sum() / own.sum()
 
     def penalty(self) -> Tensor | None:
         """The sum of what the `penalty` methods of the network's layers return."""
