@@ -33,19 +33,19 @@ Forward = Callable[[Tensor], Tensor]
 class _Portable(nn.Module):
     """From stored images (N, C, H, W) in 0..1 to log-probabilities or few-shot embeddings."""
 
-    mean: Tensor
-    std: Tensor
+    pixel_mean: Tensor  # ONNX would give a plain `mean` the name of an operator's result
+    pixel_std: Tensor
 
     def __init__(self, run: Run) -> None:
         super().__init__()
         model = run.model.network if run.few_shot else run.model
         self.model = copy.deepcopy(model).to("cpu", torch.float32)
         self.spec = run.spec
-        self.register_buffer("mean", torch.tensor(run.spec.mean).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(run.spec.std).view(-1, 1, 1))
+        self.register_buffer("pixel_mean", torch.tensor(run.spec.mean).view(-1, 1, 1))
+        self.register_buffer("pixel_std", torch.tensor(run.spec.std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model((self.spec.framed(images) - self.mean) / self.std)
+        return self.model((self.spec.framed(images) - self.pixel_mean) / self.pixel_std)
 
 
 def input_shape(run: Run) -> tuple[int, int, int]:
@@ -129,7 +129,9 @@ def _largest_difference(network: _Portable, exported: Forward, shape: tuple[int,
     generator, largest = torch.Generator().manual_seed(0), 0.0
     for count in CHECKED_BATCHES:
         # Like the training images, which may use a sliver of the range.
-        images = network.mean + network.std * torch.randn(count, *shape, generator=generator)
+        images = network.pixel_mean + network.pixel_std * torch.randn(
+            count, *shape, generator=generator
+        )
         expected = network(images)
         difference = (exported(images) - expected).abs().max().item()
         if not difference <= TOLERANCE * expected.abs().max().item():
