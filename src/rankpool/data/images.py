@@ -156,6 +156,15 @@ def stratified_choice(labels: Tensor, fraction: float, seed: int) -> Tensor:
     return held
 
 
+def choice_with_copies(
+    labels: np.ndarray, digests: np.ndarray, fraction: float, seed: int
+) -> np.ndarray:
+    """Mark `fraction` of the different images of every class, and all their copies."""
+    distinct = np.sort(np.unique(digests, return_index=True)[1])
+    chosen = stratified_choice(torch.from_numpy(labels[distinct]), fraction, seed)
+    return np.isin(digests, digests[distinct[chosen.numpy()]])
+
+
 def stratified_split(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ImageSet]:
     """Return the images that stay, and `fraction` of every class held out."""
     held = stratified_choice(images.labels, fraction, seed)

@@ -82,14 +82,14 @@ def class_scores(
     predicted, labels = predicted.flatten().cpu(), labels.flatten().cpu()
     count = max(len(names), 1 + int(labels.max()), 1 + int(predicted.max()))
     names = [*names, *map(str, range(len(names), count))]
-    sizes, hits = (
-        part.bincount(minlength=count).tolist() for part in (labels, labels[predicted == labels])
+    sizes, hits, given = (
+        part.bincount(minlength=count).tolist()
+        for part in (labels, labels[predicted == labels], predicted)
     )
-    accuracies, given = [h / s for h, s in zip(hits, sizes, strict=True) if s], predicted.unique()
-    missed = labels.unique()[~torch.isin(labels.unique(), given)]
+    accuracies = [h / s for h, s in zip(hits, sizes, strict=True) if s]
     scores: dict[str, Any] = {
         "balanced_accuracy": math.fsum(accuracies) / len(accuracies),
-        "never_predicted": [names[label] for label in missed.tolist()],
+        "never_predicted": [n for n, s, g in zip(names, sizes, given, strict=True) if s and not g],
     }
     if not tables:
         return scores

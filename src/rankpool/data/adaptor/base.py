@@ -18,7 +18,7 @@ from rankpool.data.classification import ClassificationData
 from rankpool.data.decode import Shape
 from rankpool.data.folders.progress import progress
 from rankpool.data.framing import before_crop
-from rankpool.data.images import ImageSet, TensorImages, pixel_digests, stratified_choice
+from rankpool.data.images import ImageSet, TensorImages, choice_with_copies, pixel_digests
 from rankpool.data.splits import SPLITS, Split, Splits, print_once
 from rankpool.errors import InputError
 
@@ -82,11 +82,11 @@ class AdaptedData(ClassificationData):
     ) -> np.ndarray:
         """Mark a share of every class among `places`. Copies of an image are marked together."""
         fraction = self.test_fraction if split == "test" else self.val_fraction
-        distinct = places[np.sort(np.unique(digests[places], return_index=True)[1])]
-        chosen = stratified_choice(images.labels[distinct], fraction, self.split_seed)
+        labels = images.labels.numpy()[places]
+        chosen = choice_with_copies(labels, digests[places], fraction, self.split_seed)
         if not chosen.any():
             raise InputError(f"There are too few different images to make a {split} split.")
-        return np.isin(digests[places], digests[distinct[chosen.numpy()]])
+        return chosen
 
     def setup(self, stage: str = "fit") -> None:
         super().setup(stage)

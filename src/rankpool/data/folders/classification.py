@@ -1,12 +1,11 @@
 """Classification of the user's own images."""
 
 import numpy as np
-import torch
 
 from rankpool.data.classification import ClassificationData
 from rankpool.data.folders.base import UNUSED, Files, FolderData
 from rankpool.data.folders.groups import group_choice
-from rankpool.data.images import stratified_choice
+from rankpool.data.images import choice_with_copies
 from rankpool.data.spec import DataSpec
 from rankpool.data.splits import SPLITS
 from rankpool.errors import InputError
@@ -33,13 +32,9 @@ class ImageFolder(FolderData, ClassificationData):
     def _hold_out(self, files: Files, split: str, fraction: float) -> None:
         """Move a share of every training class to `split`. Groups and copies move together."""
         train, units = np.flatnonzero(files.splits == "train"), files.units()
-        if files.groups is None:
-            distinct = train[np.sort(np.unique(units[train], return_index=True)[1])]
-            labels = torch.from_numpy(np.unique(files.names[distinct], return_inverse=True)[1])
-            held = distinct[stratified_choice(labels, fraction, self.split_seed).numpy()]
-        else:
-            numbers = np.unique(files.names[train], return_inverse=True)[1]
-            held = train[group_choice(numbers, units[train], fraction, self.split_seed)]
+        choose = choice_with_copies if files.groups is None else group_choice
+        numbers = np.unique(files.names[train], return_inverse=True)[1]
+        held = train[choose(numbers, units[train], fraction, self.split_seed)]
         if not len(held):
             raise InputError(
                 f"{self.labels or self.root} has too few "
