@@ -157,6 +157,12 @@ def test_a_run_does_without_a_wandb_that_cannot_start(server, tmp_path, monkeypa
     assert "nothing is logged" in capsys.readouterr().err
 
 
+def test_a_disabled_wandb_is_silent(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    assert log_a_run(tmp_path / "run").disabled
+    assert (capsys.readouterr().err, server.queries) == ("", [])
+
+
 def test_a_wrong_setting_is_refused(server, tmp_path):
     with pytest.raises(InputError, match="a/b"):
         log_a_run(tmp_path / "run", "--wandb.project=a/b")

@@ -95,7 +95,8 @@ def _start(mode: str | None, **place: Any) -> WandbLogger:
     settings = wandb.Settings(console="off", finish_timeout_raises=True, **waits)
     # Offline too: without `resume`, syncing a later part writes over the history of the first.
     logger = _ForgivingLogger(**place, mode=mode, resume="allow", settings=settings)
-    logger.experiment.__class__ = _ForgivingRun  # `wandb.init` takes no class
+    if not logger.experiment.disabled:  # that has a class of its own, which does nothing
+        logger.experiment.__class__ = _ForgivingRun  # `wandb.init` takes no class
     return logger
 
 
