@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from rankpool.cli import main
 from rankpool.errors import InputError
+from rankpool.plugins import load_plugins
 from rankpool.studies.execution import cluster, executors
 from rankpool.studies.execution.launch import launched
 from rankpool.studies.execution.progress import StudyProgress
@@ -90,8 +91,16 @@ def test_a_run_goes_to_the_least_busy_gpu(monkeypatch):
     assert list(workers.latest) == [0, 2]
 
 
-def test_submitits_local_executor_does_the_runs(tmp_path):
+@pytest.mark.usefixtures("scratch_registry")
+def test_submitits_local_executor_does_the_runs_of_a_process_with_a_plugin(
+    tmp_path, tmp_path_factory
+):
     pytest.importorskip("submitit")
+    plugin = tmp_path_factory.mktemp("elsewhere") / "cluster_plugin_under_test.py"
+    plugin.write_text(
+        "import rankpool\n@rankpool.register_pool('own')\nclass Own(rankpool.AWPool2d): ..."
+    )
+    load_plugins([str(plugin)])
     main(["study", f"--out={tmp_path}", "--cluster=local", "--slurm=partition=gpu", *FLAGS])
     assert read_rows(tmp_path / "runs.csv")[0]["status"] == "finished"
     assert list(tmp_path.glob("jobs/*_result.pkl"))

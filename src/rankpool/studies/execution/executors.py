@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+import cloudpickle
 import loky
 
 _REGISTRIES = {"rankpool.pooling.registry": "_methods", "rankpool.networks.registry": "_builders"}
@@ -28,7 +29,7 @@ class Executor:
 
     size = 1
     description = "in this process"
-    session: tuple[dict[str, Any], ...] = ({}, {})
+    session: tuple[list[str], bytes] = ([], cloudpickle.dumps(({}, {})))
 
     def share_code(self, settings: str) -> None:
         """Let other processes have what a notebook or script has registered, or `settings` name."""
@@ -39,7 +40,8 @@ class Executor:
             for module, name in _REGISTRIES.items()
             if module in sys.modules
         }
-        self.session = named, registered
+        # Packed apart, since a class from a file loads only once its folder is on the path.
+        self.session = list(sys.path), cloudpickle.dumps((named, registered))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -68,7 +70,9 @@ def _is_ours(value: Any) -> bool:
 
 
 def in_session(session: Any, function: Callable[..., Any], *args: Any) -> Any:
-    named, registered = session
+    folders, packed = session
+    sys.path += [folder for folder in folders if folder not in sys.path]
+    named, registered = cloudpickle.loads(packed)
     vars(sys.modules["__main__"]).update(named)
     for module, entries in registered.items():
         getattr(import_module(module), _REGISTRIES[module]).update(entries)
