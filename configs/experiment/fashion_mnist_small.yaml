@@ -7,7 +7,7 @@ model:
     kernel_size: 3
     hidden: [128]
     dropout: 0.4
-  pool_lr: 1e-2 # ten times the network's rate, so that the weights settle within the run
+  pool_lr: 1e-2 # for every learned pooling, so that it settles within the run
 data: FashionMNIST
 optimizer:
   lr: 1e-3

@@ -6,6 +6,7 @@ model:
   network: timm/resnet18.a1_in1k
   network_options:
     pretrained: true
+  pool_lr: null # the optimizer's
   class_weights: balanced
   select_by: balanced_accuracy
 optimizer:

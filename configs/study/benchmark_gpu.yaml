@@ -11,4 +11,6 @@ experiments:
     model.global_pool: global_avg
   omniglot:
 seeds: 5
+settings:
+  model.pool_lr: 1e-1 # for every arm, or AWP alone would have a rate of its own
 arms: [max, avg, strided, mixed, awp]

@@ -11,8 +11,13 @@ arms:
     model.pool: max
   dense_avg:
     model.pool: avg
-  dense_awp: # AWP as the global pool too
+  dense_awp: # as in the paper, with AWP as the global pool too
+    model.pool: awp
+    model.pool_options.init: gaussian
+    model.pool_lr: null
+  dense_awp_default:
     model.pool: awp
   global_awp: # the original, with AWP as the global pool alone
     model.pool: strided
     model.global_pool: global_awp
+    model.pool_lr: null

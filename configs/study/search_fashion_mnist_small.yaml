@@ -7,7 +7,7 @@ settings:
 arms:
   max:
   avg:
-  awp: # the experiment as it is, with the Gaussian start
+  awp: # the experiment as it is
   search:
     grid:
       model.pool_options.init: [max, avg]

@@ -48,7 +48,7 @@ def test_logits_wait_near_max_then_learn(runs):
 def test_both_arms_follow_one_rate_schedule(runs, pool):
     rows = read_rows(runs / pool / "metrics.csv")
     assert [float(row["lr/network"]) for row in rows] == [2e-3, 2e-3, 1e-3, 1e-3]
-    assert [float(row["lr/pool"]) for row in rows] == [2e-3, 2e-3, 5e-2, 5e-2]
+    assert [float(row["lr/pool"]) for row in rows] == [0.1, 0.1, 5e-2, 5e-2]
     assert [float(row["phase"]) for row in rows] == [0, 0, 1, 1]
 
 

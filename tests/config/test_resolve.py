@@ -2,7 +2,8 @@ import sys
 
 import pytest
 
-from rankpool.config.files import as_yaml, shipped_names
+from rankpool.config.files import shipped_names
+from rankpool.config.saved import config_text
 from rankpool.config.schema import find_class, resolve_value
 from rankpool.errors import InputError
 from rankpool.tasks import Classifier, Task
@@ -222,7 +223,7 @@ def test_a_rate_that_is_asked_for_is_not_ignored():
 @pytest.mark.parametrize("name", shipped_names())
 def test_a_saved_config_resolves_to_itself(name, tmp_path):
     config = resolved(f"--config={name}", "--trainer.callbacks+=Timer")
-    (tmp_path / "saved.yaml").write_text(as_yaml(config.as_saved()))
+    (tmp_path / "saved.yaml").write_text(config_text(config.as_saved()))
     assert resolved(f"--config={tmp_path / 'saved.yaml'}") == config
 
 

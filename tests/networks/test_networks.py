@@ -73,7 +73,7 @@ def test_weights_are_per_layer_network_or_channel(sharing, extra):
     network = build("lenet", "awp", {"sharing": sharing})
     assert count(network) == 62_006 + extra
     first, second = (pool.logits for pool in named_pools(network).values())
-    assert torch.equal(first, second) == (sharing == "network")
+    assert (first is second) == (sharing == "network")
 
 
 @pytest.mark.parametrize(("width", "channels_last"), [(2, False), (8, True)])

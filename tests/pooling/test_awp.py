@@ -39,7 +39,14 @@ def test_starts():
     assert AWPool2d(2, init=[0.5, 0, 0.5, 0]).weights.tolist() == [0.5, 0, 0.5, 0]
     assert AWPool2d(2, init="exact_max").logits.isfinite().all()
     assert AWPool2d(2, init="max", channels=5).weights.shape == (5, 4)
-    assert AWPool2d(2, channels=200).logits.std().item() == pytest.approx(1, abs=0.15)
+    gaussian = AWPool2d(2, init="gaussian", channels=200)
+    assert gaussian.logits.std().item() == pytest.approx(1, abs=0.15)
+
+
+def test_the_default_start_halves_from_rank_to_rank():
+    assert_close(AWPool2d(2).weights, torch.tensor([8.0, 4, 2, 1]) / 15)
+    assert_close(AWPool1d(3, channels=2).weights, torch.tensor([[4.0, 2, 1]] * 2) / 7)
+    assert GlobalAWPool2d(400, init="geometric").half().logits.isfinite().all()
 
 
 @pytest.mark.parametrize(

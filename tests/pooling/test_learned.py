@@ -27,7 +27,21 @@ def test_only_the_network_decays_and_the_pool_has_its_rate():
     settings = [(g["name"], g["lr"], g["weight_decay"]) for g in optimizer.param_groups]
     assert settings == [("network", 1e-3, 0.1), ("pool", 0.05, 0)]
     optimizer = torch.optim.SGD(parameter_groups(model[0]), lr=1e-3)
-    assert [(len(g["params"]), g["lr"]) for g in optimizer.param_groups] == [(2, 1e-3), (0, 1e-3)]
+    assert [len(group["params"]) for group in optimizer.param_groups] == [2, 0]
+
+
+@pytest.mark.parametrize(
+    ("pools", "given", "rate"),
+    [
+        (["awp", "max", "strided", "global_awp"], {}, 0.1),
+        (["awp"], {"pool_lr": None}, 0.3),
+        (["mixed"], {}, 0.3),
+        (["lip", "global_awp"], {}, 0.3),
+    ],
+)
+def test_only_awps_logits_have_a_default_rate(pools, given, rate):
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), *(create_pool(name, 2) for name in pools))
+    assert torch.optim.SGD(parameter_groups(model, **given), lr=0.3).param_groups[1]["lr"] == rate
 
 
 def test_learned_values_are_snapshots():

@@ -83,7 +83,7 @@ class Stock(L.LightningModule):
         self.log("val/loss", self.training_step(batch), batch_size=len(batch[1]))
 
     def configure_optimizers(self):
-        optimizer = torch.optim.Adam(parameter_groups(self), lr=0.05, fused=True)
+        optimizer = torch.optim.Adam(parameter_groups(self, None), lr=0.05, fused=True)
         if not self.scheduler:
             return optimizer
         schedule = {"scheduler": build(self.scheduler, optimizer), "monitor": "val/loss"}
@@ -104,7 +104,7 @@ def our_run(trainer=None, **settings):
     trainer = TRAINER | (trainer or {})
     trainer["callbacks"] = [*trainer.get("callbacks", []), TRACE]
     base = {"model.network_options": NETWORK, "data.noise": 0, "optimizer.lr": 0.05}
-    base |= {"finetune.start_epoch": None, "trainer": trainer}
+    base |= {"model.pool_lr": None, "finetune.start_epoch": None, "trainer": trainer}
     return rankpool.fit("digits", base | settings)
 
 
@@ -313,6 +313,22 @@ def test_scheduler(name):
         rows = our_run(**settings, **{"model.pool_lr": 0.5}).metrics
         assert list(rows["lr/network"]) == list(rates)
         assert list(rows["lr/pool"]) == pytest.approx(list(10 * rates))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lr_scheduler": scheduler("CyclicLR", base_lr=0.005, max_lr=[0.05, 0.2], step_size_up=1)},
+        {"trainer": CALLBACKS["LearningRateFinder"]},
+    ],
+)
+def test_what_sets_every_rate_replaces_the_poolings_default_but_not_a_chosen_one(settings):
+    def rates(pool_lr):
+        return list(our_run(**settings, **{"model.pool_lr": pool_lr}).metrics["lr/pool"])
+
+    assert rates("auto") == rates(None)
+    with pytest.raises(InputError, match="pool_lr"):
+        rates(0.01)
 
 
 def test_a_plateau_is_judged_once_for_each_validation():

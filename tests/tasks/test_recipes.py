@@ -153,7 +153,7 @@ def test_the_backbone_keeps_its_share_under_any_schedule(tmp_path):
     assert float(rows[-1]["lr/network"]) == 0.002
 
 
-@pytest.mark.parametrize(("pretrained", "rates"), [(True, [1e-3, 1e-4, 1e-3]), (False, [1e-3] * 2)])
+@pytest.mark.parametrize(("pretrained", "rates"), [(True, [1e-3, 1e-4, 0.1]), (False, [1e-3, 0.1])])
 def test_auto_slows_only_a_pretrained_backbone(pretrained, rates):
     options = {"pretrained": pretrained}
     task = Classifier("torchvision/squeezenet1_1", options, backbone_lr="auto")

@@ -6,8 +6,8 @@ from typing import Any
 
 from docstring_parser import parse
 
-from rankpool.config.files import as_yaml
 from rankpool.config.resolve import BASES, FIXED, chosen_classes, merge, resolve
+from rankpool.config.saved import config_text
 from rankpool.config.schema import settings_of
 from rankpool.config.settings import Config, Settings
 from rankpool.signatures import REQUIRED
@@ -20,7 +20,7 @@ and --lr_scheduler each take a class. These are the settings of the classes now 
 
 
 def print_config(configs: Any, settings: Settings) -> None:
-    print(as_yaml(asdict(resolve(configs, settings))), end="")
+    print(config_text(asdict(resolve(configs, settings))), end="")
 
 
 def print_help(configs: Any, settings: Settings) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rankpool.config.files import find_config, read_yaml
+from rankpool.config.saved import read_config
 from rankpool.config.settings import as_list
 from rankpool.errors import InputError
 from rankpool.networks.external import own_module
@@ -67,7 +68,7 @@ def read_layers(path: Path, above: Collection[Path] = ()) -> Iterator[tuple[Path
     """The folder and the parts of each file that a config `extends`, then its own."""
     if path.resolve() in above:
         raise InputError(f"{path} extends itself, through `extends`.")
-    settings = read_yaml(path)
+    settings = read_config(path)
     for name in as_list(settings.pop("extends", None)):
         base = find_config(str(name), folder=path.parent)
         yield from read_layers(base, {*above, path.resolve()})

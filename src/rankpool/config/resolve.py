@@ -73,23 +73,26 @@ DEFAULTS: Tree = {
 }
 
 
-def resolve(configs: Any = None, *settings: Mapping[str, Any]) -> Config:
+def resolve(
+    configs: Any = None, *settings: Mapping[str, Any], defaults: Settings | None = None
+) -> Config:
     """Lay config files, then settings, over the defaults. Their plugins are imported.
 
     Args:
         configs: A file or a shipped experiment, or several. By default `digits`.
+        defaults: Settings that lie beneath the files too.
     """
-    config = _checked(merge(configs, *settings))
+    config = _checked(merge(configs, *settings, defaults=defaults))
     _refuse_ignored([flatten(as_plain(dict(layer))) for layer in settings], config)
     return config
 
 
-def merge(configs: Any, *settings: Mapping[str, Any]) -> Tree:
+def merge(configs: Any, *settings: Mapping[str, Any], defaults: Settings | None = None) -> Tree:
     paths = [find_config(name) for name in as_list(configs) or ["digits"]]
     layers: list[Any] = [layer for path in paths for layer in read_layers(path)]
     layers += [(None, as_parts(as_plain(dict(layer)))) for layer in settings]
     load_plugins(plugins := needed_code(layers))
-    tree = DEFAULTS | {"name": paths[0].stem}
+    tree = joined(as_parts(defaults or {}), DEFAULTS | {"name": paths[0].stem})
     for _, parts in layers:
         tree = joined(parts, _left_behind(tree, joined(parts)))
     return tree | {"plugins": plugins}

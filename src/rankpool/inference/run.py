@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from rankpool.config.files import read_yaml
+from rankpool.config.saved import read_config
 from rankpool.config.settings import Config, as_list
 from rankpool.data import DataSpec
 from rankpool.data.folders.listing import Findings, as_text, find_examples, find_images
@@ -65,7 +65,7 @@ def load_run(
     """
     own = RunFolder.existing(Path(folder))
     try:
-        saved: Any = read_yaml(own.config)
+        saved: Any = read_config(own.config)
         config = Config(**saved | {"plugins": list(map(str, as_list(plugins)))})
     except TypeError:
         raise InputError(f"{own.path} has a config that `fit` did not write") from None

@@ -19,6 +19,7 @@ Init = str | Sequence[float] | Sequence[Sequence[float]] | Tensor
 Sharing = Literal["layer", "channel", "network"]
 
 NEAR_MAX = 0.98
+LOGITS_LR = 0.1
 PHASE_KEY = "pretraining"
 # Its softmax is exactly 0 in every dtype, yet unlike -inf it survives weight decay.
 _ZERO_WEIGHT_LOGIT = -1e4
@@ -59,7 +60,7 @@ class AWPool(Pool):
         self.has_default_start = False
 
     def reset_parameters(self) -> None:
-        self.set_weights(self.init or "gaussian")
+        self.set_weights(self.init or "geometric")
         self.has_default_start = self.init is None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -121,9 +122,10 @@ class AWPool2d(_WindowAWPool):
     uses the weights stretched to that many ranks.
 
     Args:
-        init: "gaussian" (standard normal logits, as in the paper), "avg", "max" (0.98 on the
-            top rank), "exact_max" (saturated, so it never trains), or weights that sum to 1.
-            By default Gaussian, and near what the layer replaces if it fine-tunes.
+        init: "geometric" (each rank has half the weight of the one before), "gaussian" (standard
+            normal logits, as in the paper), "avg", "max" (0.98 on the top rank), "exact_max"
+            (saturated, so it never trains), or weights that sum to 1. By default "geometric", and
+            near what the layer replaces if it fine-tunes.
         channels: If given, each of this many channels has its own weights.
     """
 
@@ -220,7 +222,9 @@ def share_weights(model: nn.Module) -> None:
 def _initial_logits(init: Init, shape: torch.Size) -> Tensor:
     ranks = shape[-1]
     if isinstance(init, str):
-        check_choice("init", init, ("gaussian", "avg", "max", "exact_max"))
+        check_choice("init", init, ("geometric", "gaussian", "avg", "max", "exact_max"))
+        if init == "geometric":
+            return (-math.log(2) * torch.arange(ranks)).clamp(min=_ZERO_WEIGHT_LOGIT)
         if init == "gaussian":
             return torch.randn(shape)
         if init == "avg" or ranks == 1:

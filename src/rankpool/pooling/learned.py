@@ -1,15 +1,18 @@
 """Finding a model's pooling layers and what they learn."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
 from rankpool.checks import check_number
+from rankpool.pooling.awp import LOGITS_LR, awp_layers
 from rankpool.pooling.base import Pool
 from rankpool.pooling.registry import is_registered_class
 
 # Beyond this, as in a dense convolution, the entries would swamp a run's files.
 MOST_ENTRIES = 8192
+
+Rate = float | Literal["auto"] | None
 
 
 def is_pool(module: nn.Module) -> bool:
@@ -52,12 +55,16 @@ def rank_weights(pool: nn.Module) -> Tensor | None:
     return learned_values(pool).get("weights") if hasattr(pool, "learned_values") else None
 
 
-def parameter_groups(model: nn.Module, pool_lr: float | None = None) -> list[dict[str, Any]]:
+def parameter_groups(model: nn.Module, pool_lr: Rate = "auto") -> list[dict[str, Any]]:
     """Split a model's parameters into the optimizer groups "network" and "pool".
 
-    The second has no weight decay, which would pull AWP towards average pooling, and the rate
-    `pool_lr` if one is given. It may be empty. A layer whose `trains_with_network` attribute is
-    true, as `strided`'s convolution, stays in the first.
+    The second has no weight decay, which would pull AWP towards average pooling. It may be empty.
+    A layer whose `trains_with_network` attribute is true, as `strided`'s convolution, stays in
+    the first.
+
+    Args:
+        pool_lr: The second group's rate, or None for the optimizer's. "auto" is 0.1, which suits
+            AWP's logits, or the optimizer's if the group holds anything else.
     """
     pooling = {
         parameter
@@ -65,6 +72,9 @@ def parameter_groups(model: nn.Module, pool_lr: float | None = None) -> list[dic
         if not getattr(pool, "trains_with_network", False)
         for parameter in pool.parameters()
     }
+    if pool_lr == "auto":
+        # An empty group too, so that AWP can continue a max-pooling run's optimizer.
+        pool_lr = LOGITS_LR if pooling <= {layer.logits for layer in awp_layers(model)} else None
     parameters = list(model.parameters())
     network = {"name": "network", "params": [p for p in parameters if p not in pooling]}
     pool = {"name": "pool", "params": [p for p in parameters if p in pooling], "weight_decay": 0.0}

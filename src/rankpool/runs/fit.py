@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rankpool.callbacks import PretrainThenFinetune, WeightTrajectories
-from rankpool.config.files import as_yaml
+from rankpool.config.saved import config_text
 from rankpool.config.settings import Config
 from rankpool.data import ImageData
 from rankpool.errors import InputError, blaming_settings
@@ -134,7 +134,7 @@ class Training:
 
     def _write_start(self) -> None:
         folder, finetune = self.folder, self.finetune
-        write_text(folder.config, as_yaml(self.config.as_saved()))
+        write_text(folder.config, config_text(self.config.as_saved()))
         if not folder.has_trained:
             self.identity.write(folder.identity)
         elif earlier := Identity.read(folder.identity):  # none can vouch for a format-1 run

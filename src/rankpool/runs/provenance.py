@@ -15,7 +15,7 @@ from rankpool import __version__
 from rankpool.devices import device_name
 from rankpool.ops import default_backend
 from rankpool.plotting import positions
-from rankpool.pooling.learned import learned_values, named_pools, rank_weights
+from rankpool.pooling.learned import learned_values, named_pools, parameter_groups, rank_weights
 from rankpool.tasks import Task
 
 _PACKAGES = ("torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
@@ -34,8 +34,10 @@ def describe_model(task: Task) -> dict[str, Any]:
             weights[name] = values.pop("weights")
         if values:
             others[name] = values
+    _, group = parameter_groups(task, task.hparams["pool_lr"])
     return {
         "pool": task.hparams["pool"],
+        "pool_lr": group.get("lr") if group["params"] else None,
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
         "rank_weights": weights,
         "rank_positions": {name: rank_position(own) for name, own in weights.items()},

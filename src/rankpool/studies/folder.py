@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rankpool.checks import check_format
-from rankpool.config.files import read_yaml
+from rankpool.config.saved import read_config
 from rankpool.config.settings import FREE_SETTINGS, Settings, as_flags, flatten, read_flags
 from rankpool.errors import InputError
 from rankpool.files import write_json
@@ -104,7 +104,7 @@ class Study:
         """The flattened config of a run, which is empty until it has started."""
         if not run.folder.config.exists():
             return {}
-        return self.defaults.get(run.cell.series, {}) | flatten(read_yaml(run.folder.config))
+        return self.defaults.get(run.cell.series, {}) | flatten(read_config(run.folder.config))
 
     def write(self) -> None:
         content: Any = {"format": STUDY_FORMAT} | asdict(self)

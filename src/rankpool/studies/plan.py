@@ -62,6 +62,9 @@ class Plan:
 
     A run gets `settings`, then those of its experiment, then `flags`, then its cell's overrides and
     grid values; the later wins. Without `judge_by`, each experiment goes by its `model.select_by`.
+
+    Attributes:
+        former_defaults: For each `Cell.series`, those that it began with and that have changed.
     """
 
     name: str
@@ -72,6 +75,7 @@ class Plan:
     baseline: str | None = None
     experiments: dict[str, Settings] = field(default_factory=dict)
     judge_by: str | None = None
+    former_defaults: dict[str, Settings] = field(default_factory=dict)
 
     @property
     def arms(self) -> list[str]:

@@ -21,6 +21,7 @@ from rankpool.networks.external import swap_pools
 from rankpool.networks.registry import use_channels_last
 from rankpool.pooling import named_pools, parameter_groups
 from rankpool.pooling.awp import awp_layers
+from rankpool.pooling.learned import Rate
 from rankpool.seeding import derive_seed, torch_random
 from rankpool.tasks.checkpoints import FORMAT, check_fit, saved_spec, with_phase
 from rankpool.tasks.optimizers import create_optimization
@@ -48,8 +49,8 @@ class Task(Replayable):
         global_pool: The global method that ends the network. A ResNet's default is `global_awp`
             with `awp`, and otherwise `global_avg`.
         global_pool_options: Keywords for the global pooling.
-        pool_lr: Learning rate of the pooling's parameters, which get no weight decay. By
-            default the optimizer's.
+        pool_lr: Learning rate of the pooling's parameters, which get no weight decay. `auto` is
+            0.1 for AWP, and for other methods the optimizer's. None is the optimizer's for all.
         backbone_lr: Learning rate of the network before its classifier, the pooling apart. 0
             freezes that part. `auto` is a tenth of the optimizer's rate if the network is
             `pretrained`. By default the optimizer's.
@@ -81,21 +82,21 @@ class Task(Replayable):
         pool_options: dict[str, Any] | None = None,
         global_pool: str | None = None,
         global_pool_options: dict[str, Any] | None = None,
-        pool_lr: float | None = None,
+        pool_lr: Rate = "auto",
         optimizer: ClassConfig | Callable[..., Any] | None = None,
         lr_scheduler: ClassConfig | Callable[..., Any] | None = None,
         scheduler_interval: Literal["epoch", "step"] = "epoch",
         cuda_graph: bool = True,
         seed: int | None = None,
-        backbone_lr: float | Literal["auto"] | None = None,
+        backbone_lr: Rate = None,
         label_smoothing: float = 0.0,
         ema: float | None = None,
         select_by: Literal["accuracy", "balanced_accuracy", "loss"] = "accuracy",
         compile: bool = False,
     ) -> None:
         super().__init__()
-        check_at_least(0, pool_lr=pool_lr, seed=seed)
-        check_at_least(0, backbone_lr=None if backbone_lr == "auto" else backbone_lr)
+        rates: Any = {"pool_lr": pool_lr, "backbone_lr": backbone_lr}
+        check_at_least(0, seed=seed, **{k: rate for k, rate in rates.items() if rate != "auto"})
         self.label_smoothing = check_number("label_smoothing", label_smoothing, 0, 1)
         self.register_buffer("class_weights", None, persistent=False)
         self.ema = None if ema is None else check_fraction("ema", ema)
@@ -181,6 +182,7 @@ class Task(Replayable):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The network's, then the backbone's if it has a rate of its own, then the pooling's."""
         network, pool = parameter_groups(self, self.hparams["pool_lr"])
+        pool["lr_is_default"] = self.hparams["pool_lr"] == "auto"  # so it gives way to a list
         rate, options = self.hparams["backbone_lr"], self.hparams["network_options"] or {}
         if not rate or (rate == "auto" and not options.get("pretrained")):
             return [network, pool]

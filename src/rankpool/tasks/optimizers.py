@@ -24,8 +24,9 @@ def create_optimization(
 ) -> dict[str, Any]:
     """What `configure_optimizers` returns, from a task's parameter groups and arguments."""
     own_rates = {group["name"]: group["lr"] for group in groups if "lr" in group}
+    chosen = [group["name"] for group in groups if "lr" in group and not group.get("lr_is_default")]
     if any(isinstance(c, LearningRateFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
-        for name in own_rates:
+        for name in chosen:
             raise InputError(
                 f"LearningRateFinder sets one rate for all. Set model.{name}_lr to null."
             )
@@ -33,7 +34,7 @@ def create_optimization(
     optimizer = _create_optimizer(optimizer, groups, trainer)
     arguments = scheduler.get("init_args", {}) if is_class_config(scheduler) else {}
     peak = arguments.get("max_lr", optimizer.defaults.get("lr"))
-    for name in own_rates if isinstance(peak, list) else ():
+    for name in chosen if isinstance(peak, list) else ():
         raise InputError(f"lr_scheduler.max_lr has a rate for each group, so {name}_lr has no use.")
     for group in (group for group in optimizer.param_groups if group.get("name") == "backbone"):
         if own_rates["backbone"] == "auto":
@@ -45,9 +46,8 @@ def create_optimization(
 
     length = {"total_steps": _total_steps(trainer)} if follows_trainer(scheduler) else {}
     if is_class_config(scheduler):
-        scheduler = build(
-            _with_rates(scheduler, optimizer.defaults["lr"], rates), optimizer, **length
-        )
+        scheduler = _with_rates(scheduler, optimizer.defaults["lr"], rates, bool(chosen))
+        scheduler = build(scheduler, optimizer, **length)
     else:
         scheduler = scheduler(optimizer, **length)
     by_step = length or isinstance(scheduler, WarmupCosine)
@@ -103,17 +103,19 @@ def _create_optimizer(config: Any, groups: list[dict[str, Any]], trainer: Traine
     return optimizer
 
 
-def _with_rates(config: Any, lr: float, rates: list[float | None]) -> Any:
+def _with_rates(config: Any, lr: float, rates: list[float | None], are_chosen: bool) -> Any:
     """Scale a scheduler's own rates for each group that has one, so that this is its peak."""
     if isinstance(config, list):
-        return [_with_rates(item, lr, rates) for item in config]
+        return [_with_rates(item, lr, rates, are_chosen) for item in config]
     if set(rates) == {None} or not is_class_config(config):
         return config
     given = config.get("init_args", {})
-    arguments = {name: _with_rates(value, lr, rates) for name, value in given.items()}
-    for name in given.keys() & _RATES:
-        if isinstance(given[name], list):
+    for name in (name for name in _RATES if isinstance(given.get(name), list)):
+        if are_chosen:
             raise InputError(f"lr_scheduler.{name} has the pooling's rate, and so has pool_lr.")
+        return config
+    arguments = {name: _with_rates(value, lr, rates, are_chosen) for name, value in given.items()}
+    for name in given.keys() & _RATES:
         share = given[name] / given.get("max_lr", lr)
         arguments[name] = [given[name] if rate is None else rate * share for rate in rates]
     return config | {"init_args": arguments}

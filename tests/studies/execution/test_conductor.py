@@ -145,10 +145,16 @@ PAPER = {
         ["max", "awp_exact_max", "awp"],
         ["--trainer.max_epochs=2", "--finetune.start_epoch=1", "--lr_scheduler.milestones=[8,16]"],
     ),
-    "paper_fashion_mnist": (["max", "avg", "strided", "awp"], ["--grid=optimizer.lr=1e-3"]),
-    "paper_omniglot": (["max", "avg", "awp"], [*OMNIGLOT_FLAGS, "--lr_scheduler.step_size=2"]),
+    "paper_fashion_mnist": (
+        ["max", "avg", "strided", "awp", "awp_default"],
+        ["--grid=optimizer.lr=1e-3"],
+    ),
+    "paper_omniglot": (
+        ["max", "avg", "awp", "awp_default"],
+        [*OMNIGLOT_FLAGS, "--lr_scheduler.step_size=2"],
+    ),
     "paper_cifar10_resnet18": (
-        ["original", "dense_max", "dense_avg", "dense_awp", "global_awp"],
+        ["original", "dense_max", "dense_avg", "dense_awp", "dense_awp_default", "global_awp"],
         ["--model.network_options.width=2"],
     ),
 }
@@ -169,9 +175,14 @@ def test_the_papers_studies_run_when_shortened(name, tmp_path, data_root):
         assert weights["awp_exact_max"]["pool1"] == [1, 0, 0, 0] != weights["awp"]["pool1"]
         assert all(row["gain_mean"] for row in read_rows(tmp_path / "summary.csv"))
     if name == "paper_cifar10_resnet18":
-        assert [len(weights[arm]) for arm in arms] == [0, 0, 0, 7, 1]
+        assert [len(weights[arm]) for arm in arms] == [0, 0, 0, 7, 7, 1]
+    for arm in (arm for arm in arms if f"{arm}_default" in arms):
+        papers, ours = (next(tmp_path.glob(f"runs/{a}/**/seed0")) for a in (arm, f"{arm}_default"))
+        assert "init: gaussian" in (papers / "config.yaml").read_text()
+        assert [read_result(run)["pool_lr"] for run in (papers, ours)] == [None, 0.1]
 
 
+@pytest.mark.usefixtures("scratch_registry")
 @pytest.mark.parametrize("name", sorted(set(shipped_names("study")) - set(PAPER)))
 def test_every_arm_of_the_other_shipped_studies_is_accepted(name, tmp_path, data_root, capsys):
     plan = create_plan(name, flags={"data.root": data_root, "trainer.accelerator": "cpu"})

@@ -30,6 +30,7 @@ ARMS = {
 }
 SCHEDULES = {
     "adam": ["--lr_scheduler=ExponentialLR", "--lr_scheduler.gamma=0.5", "--finetune.lr=null"],
+    "default rate": ["--finetune.pool_lr=null"],
     "sgd": ["--optimizer=SGD", "--optimizer.momentum=0.9", "--trainer.gradient_clip_val=0.5"],
 }
 
@@ -47,7 +48,9 @@ def one_thread():
 
 
 @pytest.mark.usefixtures("one_thread")
-@pytest.mark.parametrize(("donor", "schedule"), [("max", "adam"), ("channel", "sgd")])
+@pytest.mark.parametrize(
+    ("donor", "schedule"), [("max", "adam"), ("channel", "sgd"), ("max", "default rate")]
+)
 def test_a_run_that_takes_over_a_pretraining_equals_one_that_did_it(tmp_path, donor, schedule):
     file, out = write_yaml(tmp_path / "s.yaml", {"arms": ARMS}), tmp_path / "study"
     for arms in (donor, ",".join(ARMS)):

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rankpool.config.files import read_yaml
+from rankpool.config.saved import former_defaults
 from rankpool.errors import InputError
 from rankpool.identity import versions
 from rankpool.run_folder import RunFolder, timestamp
@@ -213,6 +215,10 @@ def _with_earlier_runs(plan: Plan, earlier: Study | None) -> Plan:
         ]:
             own = overrides.get(old.arm, old.overrides)
             cells[old.folder] = replace(old, overrides=own, seeds=begun)
+    former = dict(earlier.plan.former_defaults)
+    for run in runs_of(earlier.plan, earlier.path):
+        if run.cell.series not in former and run.folder.config.exists():
+            former[run.cell.series] = former_defaults(read_yaml(run.folder.config))
     for cell in plan.cells:
         begun = cells[cell.folder].seeds if cell.folder in cells else []
         cells[cell.folder] = replace(cell, seeds=sorted({*cell.seeds, *begun}))
@@ -224,6 +230,7 @@ def _with_earlier_runs(plan: Plan, earlier: Study | None) -> Plan:
         experiments={name: own for name, own in experiments.items() if name in used},
         judge_by=plan.judge_by or earlier.plan.judge_by,
         cells=list(cells.values()),
+        former_defaults=former,
         note=plan.note or earlier.plan.note,
         baseline=baseline if any(cell.arm == baseline for cell in cells.values()) else None,
     )

@@ -58,7 +58,8 @@ def check_cells(plan: Plan, cells: list[Cell]) -> dict[str, Resolved]:
             sources = {key: stand_ins[source.folder] for key, source in plan.sources(cell).items()}
             configs, *layers = plan.layers(cell)
             try:
-                config = resolve(configs, *layers, sources, {"trainer.enable_progress_bar": False})
+                layers += [sources, {"trainer.enable_progress_bar": False}]
+                config = resolve(configs, *layers, defaults=plan.former_defaults.get(cell.series))
                 _require_fit_for_study(cell, config)
                 training = Training(config)
                 task = training.task

@@ -6,6 +6,7 @@ from typing import Any
 from rankpool.config.settings import Settings, flatten, value_text
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.plan import seeds_text
+from rankpool.studies.records import Group
 from rankpool.studies.report import prose
 from rankpool.studies.report.markup import Table
 from rankpool.studies.report.numbers import words
@@ -29,6 +30,7 @@ _ROWS = {
         "model.cosine_scale": "cosine scale {}",
         "model.full_context": "full context embeddings",
     },
+    "Pooling options": {"model.pool_options": "{}"},
     "Optimizer": {"optimizer": "{}", "trainer.gradient_clip_val": "gradients clipped at {}"},
     "Learning rates": {
         "optimizer.lr": "{}",
@@ -72,7 +74,7 @@ _UNSAID = ("class_path", "lr", "foreach", "fused", "capturable", "differentiable
 
 
 def recipe_table(analysis: Analysis) -> Table:
-    recipes = {arm: _recipe(g.settings) for arm, g in analysis.chosen.items() if g.settings}
+    recipes = {arm: _recipe(g) for arm, g in analysis.chosen.items() if g.settings}
     rows = {name: prose.by_name({arm: own[name] for arm, own in recipes.items()}) for name in _ROWS}
     epochs = {
         arm: f"the best by validation {words(group.settings.get('model.select_by') or 'accuracy')}"
@@ -89,7 +91,13 @@ def recipe_table(analysis: Analysis) -> Table:
     return Table(caption, header, [[*row] for row in rows.items() if row[1]], header, wraps=True)
 
 
-def _recipe(settings: Settings) -> dict[str, str]:
+def _recipe(group: Group) -> dict[str, str]:
+    settings = dict(group.settings)
+    if settings.get("model.pool_lr") == "auto":  # only a run can tell what that came to
+        settings["model.pool_lr"] = next((r.result.get("pool_lr") for r in group.finished), None)
+    if settings.get("finetune.start_epoch") is None and not settings.get("finetune.weights_from"):
+        settings |= {"finetune.lr": None, "finetune.pool_lr": None}  # held in reserve
+
     def phrases(forms: Mapping[str, str]) -> str:
         values = {key: _value(settings, key) for key in forms}
         return ", ".join(forms[key].format(value) for key, value in values.items() if value)
