@@ -10,35 +10,45 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib import style
+from matplotlib.lines import Line2D
 
 from rankpool.plotting import STYLE, panels
-from rankpool.studies.analysis import against_baseline, against_pretrained
+from rankpool.studies.analysis import against_baseline, against_pretrained, direction
 from rankpool.studies.report.drawing import forest
 from rankpool.studies.report.markup import Strong, Table, as_markdown
 from rankpool.studies.report.numbers import LOSS, PERCENT, SECONDS, Unit
-from rankpool.studies.statistics import Comparison
+from rankpool.studies.statistics import Comparison, compare
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
 PAGE = RESULTS.with_suffix(".md")
 BASELINE = "max"
-LOOKS = [{"fmt": "o", "color": colour} for colour in ("#0072B2", "#D55E00")]  # untuned, tuned
-
-# What Zhao and He report: test accuracy, and the fine-tune's change in accuracy and loss.
+CONTROLS = ("max", "avg")
+PAPERS_START, DEFAULT = ({"fmt": "o", "color": colour} for colour in ("#D55E00", "#0072B2"))
+# The test accuracies that Zhao and He report.
 PAPER_FASHION_MNIST = {"max": 0.9175, "avg": 0.9209, "strided": 0.9161, "awp": 0.9230}
-PAPER_FINETUNE = {"test_accuracy": 0.0043, "test_loss": -0.01}
-PAPER_FINETUNE_ARM = "awp_exact_max"
+SETTINGS = {
+    "cifar10_lenet": "LeNet",
+    "fashion_mnist_small": "Small convnet",
+    "omniglot_quick": "Few-shot",
+    "cifar10_resnet9_small": "ResNet-9",
+}
 
 # A column's title, and its text for each row.
 Columns = dict[str, Mapping[str, str]]
 
 
+def read(study: str) -> pd.DataFrame:
+    runs = pd.read_csv(RESULTS / study / "runs.csv")
+    return runs if "experiment" in runs else runs.assign(experiment=study)
+
+
 class Runs:
-    """The finished runs of a study, at each arm's chosen grid values."""
+    """The finished runs of a study with one experiment, at each arm's chosen grid values."""
 
     def __init__(self, study: str) -> None:
-        self.table = every = pd.read_csv(RESULTS / study / "runs.csv").assign(experiment=study)
-        self.finished = every[every.status == "finished"]
-        self.arms = dict(list(self.finished[self.finished.chosen].groupby("arm", sort=False)))
+        self.table = every = read(study)
+        chosen = every[(every.status == "finished") & every.chosen]
+        self.arms = dict(list(chosen.groupby("arm", sort=False)))
 
     def spreads(self, column: str, unit: Unit) -> dict[str, str]:
         return {arm: unit.spread(list(runs[column])) for arm, runs in self.arms.items()}
@@ -84,56 +94,71 @@ def gains(study: str) -> Columns:
     return {
         "pretrained, %": runs.spreads("pretrained_test_accuracy", PERCENT),
         "gain": differences(runs.gains("test_accuracy"), PERCENT),
-        "the paper's gain": {
-            PAPER_FINETUNE_ARM: PERCENT.text(PAPER_FINETUNE["test_accuracy"], "+")
-        },
         "loss change": differences(runs.gains("test_loss"), LOSS),
-        "the paper's change": {PAPER_FINETUNE_ARM: Unit(1, 2).text(PAPER_FINETUNE["test_loss"])},
     }
 
 
 def fashion_mnist() -> Columns:
-    runs, paper = Runs("paper_fashion_mnist"), PAPER_FASHION_MNIST
-    rates = {arm: f"{own['optimizer.lr'].iloc[0]:g}" for arm, own in runs.arms.items()}
-    leads = {arm: value - paper[BASELINE] for arm, value in paper.items() if arm != BASELINE}
-    return {
-        "rate": rates,
-        "seeds": runs.seeds(),
-        "the paper, %": {arm: PERCENT.text(value) for arm, value in paper.items()},
-        "the paper, minus max": {arm: PERCENT.text(lead, "+") for arm, lead in leads.items()},
-    } | against_max(runs)
+    runs = Runs("paper_fashion_mnist")
+    paper = {arm: PERCENT.text(value) for arm, value in PAPER_FASHION_MNIST.items()}
+    return {"seeds": runs.seeds(), "the paper, %": paper} | against_max(runs)
 
 
 def omniglot() -> Columns:
     runs = Runs("paper_omniglot")
-    return {"seeds": runs.seeds()} | against_max(runs) | as_in_the_paper("awp", 0.0066, -0.022)
+    return {"seeds": runs.seeds()} | against_max(runs)
 
 
 def resnet() -> Columns:
     runs = Runs("paper_cifar10_resnet18")
     dense = differences(runs.against_baseline("test_accuracy", "dense_max"), PERCENT)
-    compared = against_max(runs, "original") | {"minus dense_max": dense}
-    return {"seeds": runs.seeds()} | compared | as_in_the_paper("dense_awp", 0.008, -0.032)
+    return {"seeds": runs.seeds()} | against_max(runs, "original") | {"minus dense_max": dense}
 
 
-def as_in_the_paper(arm: str, accuracy: float, loss: float) -> Columns:
-    return {
-        "the paper's differences": {arm: f"{PERCENT.text(accuracy, '+')}, {Unit(1, 3).text(loss)}"}
+def by_seed(study: str, column: str) -> pd.DataFrame:
+    """A row for each experiment and seed, and a column for each arm."""
+    return read(study).pivot(index=["experiment", "seed"], columns="arm", values=column)
+
+
+def search_leads() -> pd.DataFrame:
+    """Arms by experiments: the paired lead over the better control, least shortfall first."""
+    scores = by_seed("default_search", "val_accuracy")
+    arms = scores.drop(columns=list(CONTROLS))
+    over = [arms.sub(scores[control], axis=0).groupby("experiment").mean() for control in CONTROLS]
+    leads = pd.concat(over).groupby("experiment").min().T[list(SETTINGS)]
+    order = pd.DataFrame({"worst": leads.min(axis=1).clip(upper=0), "mean": leads.mean(axis=1)})
+    return leads.loc[order.sort_values(["worst", "mean"], ascending=False).index]
+
+
+def default_search() -> Columns:
+    leads, seeds = search_leads(), read("default_search").groupby("arm").seed.nunique()
+    columns: Columns = {"seeds": {arm: str(seeds[arm]) for arm in leads.index}}
+    for name, title in SETTINGS.items():
+        columns[title] = {arm: PERCENT.text(lead, "+") for arm, lead in leads[name].items()}
+    worst = leads.min(axis=1).clip(upper=0).abs()
+    return columns | {"worst shortfall": {arm: PERCENT.text(gap) for arm, gap in worst.items()}}
+
+
+def default_leads(column: str) -> dict[str, dict[str, Comparison]]:
+    """The default against each control in each setting, corrected as one family."""
+    scores = by_seed("default_confirm", column)
+    pairs = {
+        (control, title): (scores.awp[name].to_dict(), scores[control][name].to_dict())
+        for control in CONTROLS
+        for name, title in SETTINGS.items()
     }
+    tests = compare(pairs, higher_is_better=direction(column) > 0)
+    return {c: {title: tests[c, title] for title in SETTINGS.values()} for c in CONTROLS}
 
 
-def search(study: str) -> Columns:
-    """Every setting that was tried, best first."""
-    finished = Runs(study).finished
-    grid = finished.loc[:, "test_loss":"status"].columns[1:-1]
-    tried = finished.groupby(["arm", *grid], dropna=False)
-    columns: dict[str, dict[str, str]] = {"seeds": {}, "validation, %": {}, "validation loss": {}}
-    for (arm, *values), runs in sorted(tried, key=lambda item: -item[1].val_accuracy.mean()):
-        row = ", ".join(map(str, values)) if arm == "search" else arm
-        columns["seeds"][row] = str(len(runs))
-        columns["validation, %"][row] = PERCENT.spread(list(runs.val_accuracy))
-        columns["validation loss"][row] = LOSS.spread(list(runs.val_loss))
-    return dict(columns)
+def default_scores(column: str, unit: Unit) -> Columns:
+    scores = by_seed("default_confirm", column)
+    spreads = {
+        arm: {title: unit.spread(list(scores[arm][name])) for name, title in SETTINGS.items()}
+        for arm in (*CONTROLS, "awp")
+    }
+    leads = default_leads(column).items()
+    return spreads | {f"awp minus {control}": differences(tests, unit) for control, tests in leads}
 
 
 def registry() -> Columns:
@@ -152,11 +177,10 @@ TABLES: dict[str, Callable[[], Columns]] = {
     "fashion": fashion_mnist,
     "omniglot": omniglot,
     "resnet": resnet,
-    "finetune search": partial(search, "search_cifar10_finetune"),
-    "tuned finetune gains": partial(gains, "tuned_cifar10_finetune"),
     "tuned finetune": partial(scores, "tuned_cifar10_finetune"),
-    "small search": partial(search, "search_fashion_mnist_small"),
-    "tuned small": partial(scores, "tuned_fashion_mnist_small"),
+    "default search": default_search,
+    "default accuracy": partial(default_scores, "test_accuracy", PERCENT),
+    "default loss": partial(default_scores, "test_loss", LOSS),
     "registry": registry,
 }
 
@@ -164,7 +188,8 @@ TABLES: dict[str, Callable[[], Columns]] = {
 def as_table(columns: Columns) -> str:
     arms = list(dict.fromkeys(arm for cells in columns.values() for arm in cells))
     rows = [[arm, *(cells.get(arm, "") for cells in columns.values())] for arm in arms]
-    table = Table("", ["arm", *columns], rows, words=["arm"])
+    first = "setting" if arms[0] in SETTINGS.values() else "arm"
+    table = Table("", [first, *columns], rows, words=[first])
     return as_markdown([table]).strip()
 
 
@@ -177,26 +202,27 @@ def filled(page: str) -> str:
 
 def draw_overview() -> None:
     rows = [
-        ("CIFAR-10, the paper's start", "paper_cifar10_finetune", PAPER_FINETUNE_ARM),
-        ("CIFAR-10, started near max", "paper_cifar10_finetune", "awp"),
-        ("CIFAR-10, tuned", "tuned_cifar10_finetune", "awp_tuned"),
-        ("Fashion-MNIST, shortened", "paper_fashion_mnist", "awp"),
-        ("Fashion-MNIST, small network", "tuned_fashion_mnist_small", "awp"),
-        ("Fashion-MNIST, small, tuned", "tuned_fashion_mnist_small", "awp_tuned"),
+        ("CIFAR-10, fine-tuned", "paper_cifar10_finetune", "awp", BASELINE, DEFAULT),
+        ("Fashion-MNIST, shortened", "paper_fashion_mnist", "awp", BASELINE, PAPERS_START),
+        ("Omniglot, shortened", "paper_omniglot", "awp", BASELINE, PAPERS_START),
+        ("ResNet-18, shortened", "paper_cifar10_resnet18", "dense_awp", "dense_max", PAPERS_START),
     ]
     measures = [
         ("test_accuracy", 100, "accuracy, points (higher is better)"),
         ("test_loss", 1, "loss (lower is better)"),
     ]
-    figure, all_axes = panels(2, 3.2, sharey=True)
+    figure, all_axes = panels(2, 4, sharey=True)
     for axes, (column, scale, label) in zip(all_axes, measures, strict=True):
         tests = [
-            (title, Runs(study).against_baseline(column)[arm], LOOKS[arm == "awp_tuned"])
-            for title, study, arm in rows
+            (title, Runs(study).against_baseline(column, baseline)[arm], look)
+            for title, study, arm, baseline, look in rows
         ]
-        forest(axes, tests, scale)
+        tests += [(title, test, DEFAULT) for title, test in default_leads(column)[BASELINE].items()]
+        forest(axes, sorted(tests, key=lambda row: row[2] is PAPERS_START), scale)
         axes.set_xlabel(label)
     figure.suptitle("AWP minus max pooling on test data: seeds, and their mean's 95% interval")
+    marks = [Line2D([], [], marker="o", color=look["color"]) for look in (DEFAULT, PAPERS_START)]
+    figure.legend(marks, ["the default", "the paper's start"], loc="outside lower center", ncols=2)
     figure.savefig(RESULTS / "overview.png", dpi=150)
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from rankpool.config.files import shipped_names
+from rankpool import AWPool2d, parameter_groups
 from rankpool.config.settings import as_flags
 from rankpool.pooling import list_pools
 from rankpool.studies.folder import differences
+from rankpool.studies.report.markup import Strong
 from rankpool.studies.study_file import create_plan
 from tests.helpers import resolved
 
@@ -19,7 +20,8 @@ RESULTS = ROOT / "docs/results"
 PAGE = (ROOT / "docs/results.md").read_text(encoding="utf-8")
 TABLE = re.compile(r"<!-- [\w ]+ -->\n.*?<!-- end -->", re.DOTALL)
 FIGURE = re.compile(r"[+\N{MINUS SIGN}]?\d+\.\d{2,}\b(?!\.\d)")  # not a version
-SEARCHED = [name.removesuffix("_tuned") for name in shipped_names() if name.endswith("_tuned")]
+INTERVAL = re.compile(r"(\*\*)?([+\N{MINUS SIGN}][\d.]+ \[.*?\])")
+SCRIPT = runpy.run_path(str(ROOT / "scripts/write_results.py"))
 
 
 def runs(study):
@@ -27,55 +29,70 @@ def runs(study):
 
 
 def test_the_tables_are_those_of_the_committed_runs():
-    script = runpy.run_path(str(ROOT / "scripts/write_results.py"))
-    assert len(TABLE.findall(PAGE)) == len(script["TABLES"])
-    assert script["filled"](PAGE) == PAGE, "Run scripts/write_results.py"
+    assert len(TABLE.findall(PAGE)) == len(SCRIPT["TABLES"])
+    assert SCRIPT["filled"](PAGE) == PAGE, "Run scripts/write_results.py"
 
 
 def section(text, heading):
     return re.search(rf"^## {heading}\n(.*?)^## ", text, re.DOTALL | re.MULTILINE)[1]
 
 
-# The table, column and row of each figure that the page's prose quotes, in its order.
-QUOTED = [
-    ("finetune gains", "gain", "awp_exact_max"),
+# The table, column and row of each figure of ours that the opening table quotes, in its order.
+OPENING = [
     ("finetune gains", "gain", "awp"),
-    ("finetune gains", "the paper's gain", "awp_exact_max"),
     ("finetune", "minus max", "awp"),
-    ("fashion", "the paper, minus max", "awp"),
-    ("tuned finetune", "minus max", "awp_tuned"),
+    ("fashion", "minus max", "awp"),
+    ("omniglot", "minus max", "awp"),
+    ("resnet", "minus original", "dense_awp"),
+    ("resnet", "minus dense_max", "dense_awp"),
+]
+README = [
     ("finetune", "minus max", "awp"),
-    ("tuned finetune gains", "gain", "awp_tuned"),
-    ("tuned small", "minus max", "awp_tuned"),
-    ("fashion", "the paper, minus max", "awp"),
+    ("default accuracy", "awp minus avg", "Few-shot"),
 ]
 
 
 def test_the_prose_quotes_each_figure_from_its_own_cell():
-    tables = runpy.run_path(str(ROOT / "scripts/write_results.py"))["TABLES"]
+    def cells(places):
+        return [SCRIPT["TABLES"][table]()[column][row] for table, column, row in places]
 
-    def figures(table, column, row):
-        return FIGURE.findall(tables[table]()[column][row])
-
-    prose = TABLE.sub("", PAGE)
-    prose = re.sub(r"```.*?```|`.*?`", "", prose, flags=re.DOTALL)
-    assert FIGURE.findall(prose) == [figures(*cell)[0] for cell in QUOTED]
+    quoted = INTERVAL.findall(TABLE.sub("", PAGE))
+    assert [text for _, text in quoted] == cells(OPENING)
+    assert [bool(bold) for bold, _ in quoted] == [isinstance(c, Strong) for c in cells(OPENING)]
     readme = section((ROOT / "README.md").read_text(encoding="utf-8"), "Results")
-    assert FIGURE.findall(readme) == figures("finetune", "minus max", "awp")
+    assert FIGURE.findall(readme) == FIGURE.findall(" ".join(cells(README)))
 
 
 @pytest.mark.parametrize("study", sorted(p.name for p in RESULTS.iterdir() if p.is_dir()))
 def test_the_runs_are_those_of_a_shipped_study(study):
-    table = runs(study)
-    assert set(table.arm) - {"idea"} == {cell.arm for cell in create_plan(study).cells}
+    table, arms = runs(study), set(create_plan(study).arms)
+    assert set(table.arm) - {"idea"} <= arms
+    assert all(arm.endswith("_default") for arm in arms - set(table.arm))
     assert set(table.status) <= {"finished", "diverged"}
 
 
-@pytest.mark.parametrize("name", SEARCHED)
-def test_a_tuned_experiment_is_its_searchs_winner_and_nothing_more(name):
-    searched, scored = runs(f"search_{name}"), runs(f"tuned_{name}")
-    assert searched.test_accuracy.isna().all()
-    assert not set(searched.seed) & set(scored.seed)
+@pytest.mark.parametrize(
+    ("search", "scoring"),
+    [("default_search", "default_confirm"), ("search_cifar10_finetune", "tuned_cifar10_finetune")],
+)
+def test_a_search_saw_neither_test_data_nor_the_seeds_of_its_scoring(search, scoring):
+    assert runs(search).test_accuracy.isna().all()
+    assert not set(runs(search).seed) & set(runs(scoring).seed)
+
+
+def test_the_default_is_its_searchs_winner():
+    winner, plan = SCRIPT["search_leads"]().index[0], create_plan("default_search")
+    layer = AWPool2d(2)
+    assert next(cell.overrides for cell in plan.cells if cell.arm == winner) == {
+        "model.pool_options.init": pytest.approx(layer.weights.tolist(), abs=1e-4),
+        "model.pool_lr": parameter_groups(layer)[1]["lr"],
+    }
+    assert create_plan("default_confirm").experiments == plan.experiments
+
+
+def test_the_tuned_fine_tune_is_its_searchs_winner_and_nothing_more():
+    name = "cifar10_finetune"
+    searched = runs(f"search_{name}")
     grid = list(create_plan(f"search_{name}").cells[-1].grid)
     winner = dict(zip(grid, searched.groupby(grid).val_accuracy.mean().idxmax(), strict=True))
     expected = resolved(f"--config={name}", *as_flags({k: str(v) for k, v in winner.items()}))

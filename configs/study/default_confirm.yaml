@@ -6,7 +6,7 @@ experiments:
     lr_scheduler: {class_path: MultiStepLR, init_args: {milestones: [16]}}
   omniglot_quick:
   cifar10_resnet9_small:
-seeds: 10-17
+seeds: 10-15
 arms:
   max:
   avg:
