@@ -47,7 +47,7 @@ def test_rates_are_set_or_refused():
     fit(plain := Own(), PretrainThenFinetune(1, lr=0.5), max_steps=3)
     assert plain.rates == [[0.01], [0.01], [0.5]]
     fit(grouped := Own(grouped=True), PretrainThenFinetune(1, pool_lr=0.5), max_steps=3)
-    assert grouped.rates[1:] == [[0.01, 0.01], [0.01, 0.5]]
+    assert grouped.rates[1:] == [[0.01, 0.1], [0.01, 0.5]]
     with pytest.raises(InputError, match="parameter_groups"):
         fit(Own(), PretrainThenFinetune(1, pool_lr=0.5), max_epochs=2)
     with pytest.raises(InputError, match="need a start_epoch"):
