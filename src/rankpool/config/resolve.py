@@ -21,7 +21,7 @@ from rankpool.config.schema import (
     resolve_value,
     settings_of,
 )
-from rankpool.config.settings import Config, Settings, as_list, as_plain, flatten
+from rankpool.config.settings import Config, Settings, as_list, as_plain, fine_tunes, flatten
 from rankpool.data import ImageData
 from rankpool.data.folders.listing import IMAGE_SUFFIXES
 from rankpool.errors import InputError
@@ -174,8 +174,7 @@ def _checked(tree: Tree) -> Config:
 
 def _refuse_ignored(given: list[Settings], config: Config) -> None:
     """What was just asked for must have an effect, whereas a file may hold settings in reserve."""
-    one_phase = config.finetune["start_epoch"] is None and not config.finetune["weights_from"]
-    for layer in reversed(given) if one_phase else ():
+    for layer in () if fine_tunes(config.flat) else reversed(given):
         for key in filter(layer.get, ("finetune.lr", "finetune.pool_lr")):
             raise InputError(f"{key} needs a finetune.start_epoch; 0 is the first epoch.")
         if "finetune.start_epoch" in layer:

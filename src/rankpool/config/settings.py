@@ -70,6 +70,11 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Settings:
     return flat
 
 
+def fine_tunes(flat: Settings) -> bool:
+    """Whether a run has a fine-tuning phase. Without one, its `finetune` rates have no effect."""
+    return flat.get("finetune.start_epoch") is not None or bool(flat.get("finetune.weights_from"))
+
+
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from rankpool.callbacks import PretrainThenFinetune, WeightTrajectories
 from rankpool.config.saved import config_text
-from rankpool.config.settings import Config
+from rankpool.config.settings import Config, fine_tunes
 from rankpool.data import ImageData
 from rankpool.errors import InputError, blaming_settings
 from rankpool.files import write_bytes, write_json, write_text
@@ -208,7 +208,7 @@ class Training:
 
 def _schedule(config: Config) -> PretrainThenFinetune:
     settings = dict(config.finetune)
-    if settings["start_epoch"] is None and not settings["weights_from"]:
+    if not fine_tunes(config.flat):
         settings |= {
             "lr": None,
             "pool_lr": None,

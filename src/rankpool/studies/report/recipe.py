@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rankpool.config.settings import Settings, flatten, value_text
+from rankpool.config.settings import Settings, fine_tunes, flatten, value_text
 from rankpool.studies.analysis import Analysis
 from rankpool.studies.plan import seeds_text
 from rankpool.studies.records import Group
@@ -95,7 +95,7 @@ def _recipe(group: Group) -> dict[str, str]:
     settings = dict(group.settings)
     if settings.get("model.pool_lr") == "auto":  # only a run can tell what that came to
         settings["model.pool_lr"] = next((r.result.get("pool_lr") for r in group.finished), None)
-    if settings.get("finetune.start_epoch") is None and not settings.get("finetune.weights_from"):
+    if not fine_tunes(settings):
         settings |= {"finetune.lr": None, "finetune.pool_lr": None}  # held in reserve
 
     def phrases(forms: Mapping[str, str]) -> str:
