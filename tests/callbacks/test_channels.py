@@ -89,7 +89,7 @@ def test_none_of_a_users_parameters_is_left_out(mine):
     assert counts == {"gain": 40, "weights": 1, "dense.mean": 1, "dense.std": 1}
     assert list(history.plot().axes[1].lines[0].get_ydata()) == list(range(40))
     task = nn.ModuleDict({"network": nn.Sequential(mine)})
-    task.hparams = {"pool": "mine", "pool_lr": "auto"}
+    task.hparams = {"pool": "mine"}
     result = describe_model(task)
     assert (result["rank_weights"], result["pool_parameters"]["0"]["dense.mean"]) == ({}, 2)
 

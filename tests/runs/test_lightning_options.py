@@ -271,6 +271,7 @@ class Untyped(lr_scheduler.LRScheduler):
 
 
 TWO = [scheduler("LinearLR", total_iters=2), scheduler("ExponentialLR", gamma=0.5)]
+LISTED = scheduler("CyclicLR", base_lr=0.005, max_lr=[0.05, 0.2], step_size_up=1)
 SCHEDULERS = {
     "ChainedScheduler": {"schedulers": TWO},
     "ConstantLR": {"total_iters": 2},
@@ -318,13 +319,16 @@ def test_scheduler(name):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"lr_scheduler": scheduler("CyclicLR", base_lr=0.005, max_lr=[0.05, 0.2], step_size_up=1)},
+        {"lr_scheduler": LISTED},
+        {"lr_scheduler": scheduler("SequentialLR", schedulers=[TWO[0], LISTED], milestones=[2])},
         {"trainer": CALLBACKS["LearningRateFinder"]},
     ],
 )
 def test_what_sets_every_rate_replaces_the_poolings_default_but_not_a_chosen_one(settings):
     def rates(pool_lr):
-        return list(our_run(**settings, **{"model.pool_lr": pool_lr}).metrics["lr/pool"])
+        run = our_run(**settings, **{"model.pool_lr": pool_lr})
+        assert run.result["pool_lr"] is None
+        return list(run.metrics["lr/pool"])
 
     assert rates("auto") == rates(None)
     with pytest.raises(InputError, match="pool_lr"):

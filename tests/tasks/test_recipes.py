@@ -143,6 +143,19 @@ def test_a_frozen_backbone_keeps_its_weights_and_statistics(tmp_path):
     assert not any(start[name] for name in start if name.endswith("num_batches_tracked"))
 
 
+class ByLayer(Classifier):
+    def parameter_groups(self):
+        first, second, *rest = self.parameters()
+        return [{"params": [first], "lr": 0.2}, {"params": [second], "lr": 0.3}, {"params": rest}]
+
+
+def test_a_tasks_own_groups_need_no_names(tmp_path):
+    flags = [f"--model={__name__}.ByLayer", "--optimizer.lr=0.01", "--finetune.pool_lr=null"]
+    fit(tmp_path, *QUICK, *flags)
+    row = read_rows(tmp_path / "metrics.csv")[0]
+    assert [float(row[f"lr/{place}"]) for place in range(3)] == [0.2, 0.3, 0.01]
+
+
 def test_the_backbone_keeps_its_share_under_any_schedule(tmp_path):
     flags = ["--model.backbone_lr=0.01", "--lr_scheduler=OneCycleLR", "--lr_scheduler.max_lr=0.1"]
     fit(tmp_path, *QUICK, *flags, "--finetune.lr=0.002")

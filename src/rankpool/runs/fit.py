@@ -23,7 +23,7 @@ from rankpool.runs.building import create_data, create_task, restore_data, resto
 from rankpool.runs.evaluate import score, without_tables, write_class_tables
 from rankpool.runs.identify import identify
 from rankpool.runs.pretraining import adopt_pretraining
-from rankpool.runs.provenance import describe_model, describe_setting
+from rankpool.runs.provenance import describe_model, describe_setting, pooling_rate
 from rankpool.runs.recorder import RunRecorder
 from rankpool.runs.resume import ExactResume, job_mark, require_same_run
 from rankpool.runs.tracking import log_result, tracked, uses_wandb
@@ -173,6 +173,7 @@ class Training:
         with suppress(InputError):  # there is none, or it is from a network that we cannot build
             result["pretrained"] = without_tables(self._score("pretrained"))
         result |= {"best_epoch": self.recorder.best["epoch"], "epochs": len(self.recorder.rows)}
+        result["pool_lr"] = pooling_rate(self.task, trainer)
         timing = {
             "seconds": time.perf_counter() - self.started,
             "epoch_seconds": self.recorder.seconds,
@@ -209,10 +210,7 @@ class Training:
 def _schedule(config: Config) -> PretrainThenFinetune:
     settings = dict(config.finetune)
     if not fine_tunes(config.flat):
-        settings |= {
-            "lr": None,
-            "pool_lr": None,
-        }  # a two-phase config, with its second switched off
+        settings |= {"lr": None, "pool_lr": None}  # held in reserve
     elif config.trainer["fast_dev_run"]:
         settings["start_epoch"] = 0
     return PretrainThenFinetune(**settings)

@@ -15,8 +15,9 @@ from rankpool import __version__
 from rankpool.devices import device_name
 from rankpool.ops import default_backend
 from rankpool.plotting import positions
-from rankpool.pooling.learned import learned_values, named_pools, parameter_groups, rank_weights
+from rankpool.pooling.learned import learned_values, named_pools, rank_weights
 from rankpool.tasks import Task
+from rankpool.tasks.optimizers import group_rates
 
 _PACKAGES = ("torch", "lightning", "torchmetrics", "numba", "numpy", "wandb")
 
@@ -34,15 +35,19 @@ def describe_model(task: Task) -> dict[str, Any]:
             weights[name] = values.pop("weights")
         if values:
             others[name] = values
-    _, group = parameter_groups(task, task.hparams["pool_lr"])
     return {
         "pool": task.hparams["pool"],
-        "pool_lr": group.get("lr") if group["params"] else None,
         "parameters": sum(parameter.numel() for parameter in task.parameters()),
         "rank_weights": weights,
         "rank_positions": {name: rank_position(own) for name, own in weights.items()},
         "pool_parameters": others,
     }
+
+
+def pooling_rate(task: Task, trainer: Trainer) -> float | None:
+    """The pooling's own rate. It has none without parameters, or if another setting decides it."""
+    groups = [group for group in task.parameter_groups() if group["params"]]
+    return group_rates(groups, trainer, task.optimization[1]).get("pool")
 
 
 def describe_setting(trainer: Trainer) -> dict[str, Any]:

@@ -182,7 +182,7 @@ class Task(Replayable):
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The network's, then the backbone's if it has a rate of its own, then the pooling's."""
         network, pool = parameter_groups(self, self.hparams["pool_lr"])
-        pool["lr_is_default"] = self.hparams["pool_lr"] == "auto"  # so it gives way to a list
+        pool["lr_is_default"] = self.hparams["pool_lr"] == "auto"  # see `group_rates`
         rate, options = self.hparams["backbone_lr"], self.hparams["network_options"] or {}
         if not rate or (rate == "auto" and not options.get("pretrained")):
             return [network, pool]

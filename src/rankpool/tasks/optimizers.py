@@ -1,6 +1,7 @@
 """The optimizer and its schedule, with groups of their own for the pooling and a backbone."""
 
 import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -9,6 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rankpool.classes import build, is_class_config
+from rankpool.config.settings import as_list
 from rankpool.errors import InputError
 from rankpool.signatures import keywords
 from rankpool.tasks.schedules import WarmupCosine
@@ -23,19 +25,14 @@ def create_optimization(
     groups: list[dict[str, Any]], trainer: Trainer, optimizer: Any, scheduler: Any, interval: str
 ) -> dict[str, Any]:
     """What `configure_optimizers` returns, from a task's parameter groups and arguments."""
-    own_rates = {group["name"]: group["lr"] for group in groups if "lr" in group}
-    chosen = [group["name"] for group in groups if "lr" in group and not group.get("lr_is_default")]
-    if any(isinstance(c, LearningRateFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
-        for name in chosen:
-            raise InputError(
-                f"LearningRateFinder sets one rate for all. Set model.{name}_lr to null."
-            )
-    groups = [{k: v for k, v in group.items() if (k, v) != ("lr", "auto")} for group in groups]
+    groups = [{"name": str(place)} | group for place, group in enumerate(groups)]
+    own_rates = group_rates(groups, trainer, scheduler)
+    for group in groups:
+        if own_rates.get(group["name"], "auto") == "auto":
+            group.pop("lr", None)
     optimizer = _create_optimizer(optimizer, groups, trainer)
     arguments = scheduler.get("init_args", {}) if is_class_config(scheduler) else {}
     peak = arguments.get("max_lr", optimizer.defaults.get("lr"))
-    for name in chosen if isinstance(peak, list) else ():
-        raise InputError(f"lr_scheduler.max_lr has a rate for each group, so {name}_lr has no use.")
     for group in (group for group in optimizer.param_groups if group.get("name") == "backbone"):
         if own_rates["backbone"] == "auto":
             own_rates["backbone"] = group["lr"] = AUTO_BACKBONE_SHARE * peak
@@ -46,7 +43,7 @@ def create_optimization(
 
     length = {"total_steps": _total_steps(trainer)} if follows_trainer(scheduler) else {}
     if is_class_config(scheduler):
-        scheduler = _with_rates(scheduler, optimizer.defaults["lr"], rates, bool(chosen))
+        scheduler = _with_rates(scheduler, optimizer.defaults["lr"], rates)
         scheduler = build(scheduler, optimizer, **length)
     else:
         scheduler = scheduler(optimizer, **length)
@@ -65,6 +62,27 @@ def create_optimization(
                     "epochs, and scheduler_interval=epoch."
                 )
     return {"optimizer": optimizer, "lr_scheduler": schedule}
+
+
+def group_rates(groups: list[dict[str, Any]], trainer: Trainer, scheduler: Any) -> dict[Any, Any]:
+    """The groups' own rates, by name. What sets every rate replaces a default, but no choice."""
+    setters = [f"The list lr_scheduler.{name}" for name in _listed_rates(scheduler)]
+    if any(isinstance(c, LearningRateFinder) for c in trainer.callbacks):  # type: ignore[attr-defined]
+        setters.append("LearningRateFinder")
+    rated = {group.get("name"): group for group in groups if "lr" in group}
+    for name, group in rated.items():
+        if setters and not group.get("lr_is_default"):
+            raise InputError(f"{setters[0]} sets every group's rate. Set model.{name}_lr to null.")
+    return {} if setters else {name: group["lr"] for name, group in rated.items()}
+
+
+def _listed_rates(config: Any) -> Iterator[str]:
+    """A scheduler's arguments that have a rate for each group, and those of its parts."""
+    for scheduler in filter(is_class_config, as_list(config)):
+        for name, value in scheduler.get("init_args", {}).items():
+            yield from (
+                [name] if name in _RATES and isinstance(value, list) else _listed_rates(value)
+            )
 
 
 def follows_trainer(scheduler: Any) -> bool:
@@ -103,18 +121,14 @@ def _create_optimizer(config: Any, groups: list[dict[str, Any]], trainer: Traine
     return optimizer
 
 
-def _with_rates(config: Any, lr: float, rates: list[float | None], are_chosen: bool) -> Any:
+def _with_rates(config: Any, lr: float, rates: list[float | None]) -> Any:
     """Scale a scheduler's own rates for each group that has one, so that this is its peak."""
     if isinstance(config, list):
-        return [_with_rates(item, lr, rates, are_chosen) for item in config]
+        return [_with_rates(item, lr, rates) for item in config]
     if set(rates) == {None} or not is_class_config(config):
         return config
     given = config.get("init_args", {})
-    for name in (name for name in _RATES if isinstance(given.get(name), list)):
-        if are_chosen:
-            raise InputError(f"lr_scheduler.{name} has the pooling's rate, and so has pool_lr.")
-        return config
-    arguments = {name: _with_rates(value, lr, rates, are_chosen) for name, value in given.items()}
+    arguments = {name: _with_rates(value, lr, rates) for name, value in given.items()}
     for name in given.keys() & _RATES:
         share = given[name] / given.get("max_lr", lr)
         arguments[name] = [given[name] if rate is None else rate * share for rate in rates]
