@@ -126,8 +126,8 @@ def search_leads() -> pd.DataFrame:
     arms = scores.drop(columns=list(CONTROLS))
     over = [arms.sub(scores[control], axis=0).groupby("experiment").mean() for control in CONTROLS]
     leads = pd.concat(over).groupby("experiment").min().T[list(SETTINGS)]
-    order = pd.DataFrame({"worst": leads.min(axis=1).clip(upper=0), "mean": leads.mean(axis=1)})
-    return leads.loc[order.sort_values(["worst", "mean"], ascending=False).index]
+    leads = leads.assign(worst=leads.min(axis=1).clip(upper=0), mean=leads.mean(axis=1))
+    return leads.sort_values(["worst", "mean"], ascending=False)
 
 
 def default_search() -> Columns:
@@ -135,8 +135,8 @@ def default_search() -> Columns:
     columns: Columns = {"seeds": {arm: str(seeds[arm]) for arm in leads.index}}
     for name, title in SETTINGS.items():
         columns[title] = {arm: PERCENT.text(lead, "+") for arm, lead in leads[name].items()}
-    worst = leads.min(axis=1).clip(upper=0).abs()
-    return columns | {"worst shortfall": {arm: PERCENT.text(gap) for arm, gap in worst.items()}}
+    worst = {arm: PERCENT.text(abs(lead)) for arm, lead in leads.worst.items()}
+    return columns | {"worst shortfall": worst}
 
 
 def default_leads(column: str) -> dict[str, dict[str, Comparison]]:

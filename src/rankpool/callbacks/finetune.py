@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from rankpool.checks import check_at_least
 from rankpool.errors import InputError
-from rankpool.pooling import named_pools, parameter_groups
+from rankpool.pooling import named_pools
 from rankpool.pooling.awp import awp_layers
+from rankpool.pooling.learned import pooling_parameters
 from rankpool.tasks.checkpoints import check_fit, read_checkpoint, without_phase
 
 
@@ -93,7 +94,7 @@ class PretrainThenFinetune(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.check_schedule(trainer, trainer.num_training_batches)
-        pooling = set(parameter_groups(pl_module)[1]["params"])
+        pooling = pooling_parameters(pl_module)
         # From its start, weight averaging replaces any schedule, and so this one.
         averaging = [c for c in trainer.callbacks if isinstance(c, StochasticWeightAveraging)]
         self._rates, self._until = [], averaging[0].swa_start if averaging else math.inf

@@ -9,7 +9,7 @@ from rankpool.config.files import find_config, read_yaml
 from rankpool.config.saved import read_config
 from rankpool.config.settings import as_list
 from rankpool.errors import InputError
-from rankpool.networks.external import own_module
+from rankpool.network_names import own_module
 
 # Nested settings, in which a class's arguments stand beside its `class_path`.
 Tree = dict[str, Any]

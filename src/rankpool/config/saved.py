@@ -6,6 +6,7 @@ from typing import Any
 from rankpool.checks import check_count, check_format
 from rankpool.config.files import as_yaml, read_yaml
 from rankpool.config.settings import Settings, fine_tunes, flatten
+from rankpool.network_names import is_external
 
 CONFIG_FORMAT = 2
 _START, _RATE = "model.pool_options.init", "model.pool_lr"
@@ -33,7 +34,7 @@ def former_defaults(settings: dict[str, Any]) -> Settings:
     if "format" in settings or "trainer.barebones" not in flat:
         return {}
     former: Settings = {_RATE: None} if flat.get(_RATE, "absent") is None else {}
-    is_swapped = set("./") & set(str(flat.get("model.network")))
+    is_swapped = is_external(str(flat.get("model.network")))
     if flat.get("model.pool") == "awp" and not (fine_tunes(flat) or is_swapped or flat.get(_START)):
         former[_START] = "gaussian"
     return former

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from rankpool.checks import check_choice, check_flag, did_you_mean
 from rankpool.errors import InputError, blaming_settings
+from rankpool.network_names import own_module
 from rankpool.networks.blueprint import Blueprint, PoolFactory
 from rankpool.plugins import load_plugins
 from rankpool.pooling import swap_pooling
@@ -17,19 +18,9 @@ from rankpool.pooling.swap.probe import input_shapes
 from rankpool.pooling.swap.sites import is_global_pool, is_strided_conv, is_window_pool
 from rankpool.signatures import check_options, keywords
 
-LIBRARIES = ("timm/", "torchvision/")
 # What a class of the user's is built with when it serves as an encoder. The layer with this many
 # outputs is then removed.
 _MARKER_CLASSES = 97
-
-
-def is_external(name: str) -> bool:
-    return name.startswith(LIBRARIES) or "." in name
-
-
-def own_module(name: str) -> str | None:
-    """The module to import for `my_module.MyNet`; None for a name of any other kind."""
-    return None if name.startswith(LIBRARIES) else name.rpartition(".")[0] or None
 
 
 def external_network(

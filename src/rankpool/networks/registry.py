@@ -9,8 +9,9 @@ from torch import nn
 
 from rankpool.checks import check_choice
 from rankpool.classes import typed
+from rankpool.network_names import is_external
 from rankpool.networks.blueprint import Blueprint
-from rankpool.networks.external import external_network, is_external
+from rankpool.networks.external import external_network
 from rankpool.plugins import check_free
 from rankpool.pooling import share_weights
 from rankpool.pooling.swap.probe import input_shapes

@@ -55,6 +55,20 @@ def rank_weights(pool: nn.Module) -> Tensor | None:
     return learned_values(pool).get("weights") if hasattr(pool, "learned_values") else None
 
 
+def pooling_parameters(model: nn.Module) -> set[nn.Parameter]:
+    return {
+        parameter
+        for pool in named_pools(model).values()
+        if not getattr(pool, "trains_with_network", False)
+        for parameter in pool.parameters()
+    }
+
+
+def learns_only_logits(model: nn.Module) -> bool:
+    """Whether the pooling has no parameters besides AWP's."""
+    return pooling_parameters(model) <= {layer.logits for layer in awp_layers(model)}
+
+
 def parameter_groups(model: nn.Module, pool_lr: Rate = "auto") -> list[dict[str, Any]]:
     """Split a model's parameters into the optimizer groups "network" and "pool".
 
@@ -66,15 +80,10 @@ def parameter_groups(model: nn.Module, pool_lr: Rate = "auto") -> list[dict[str,
         pool_lr: The second group's rate, or None for the optimizer's. "auto" is 0.1, which suits
             AWP's logits, or the optimizer's if the group holds anything else.
     """
-    pooling = {
-        parameter
-        for pool in named_pools(model).values()
-        if not getattr(pool, "trains_with_network", False)
-        for parameter in pool.parameters()
-    }
+    pooling = pooling_parameters(model)
     if pool_lr == "auto":
         # An empty group too, so that AWP can continue a max-pooling run's optimizer.
-        pool_lr = LOGITS_LR if pooling <= {layer.logits for layer in awp_layers(model)} else None
+        pool_lr = LOGITS_LR if learns_only_logits(model) else None
     parameters = list(model.parameters())
     network = {"name": "network", "params": [p for p in parameters if p not in pooling]}
     pool = {"name": "pool", "params": [p for p in parameters if p in pooling], "weight_decay": 0.0}

@@ -10,8 +10,8 @@ from lightning.pytorch import Trainer
 from rankpool.callbacks import WeightTrajectories
 from rankpool.config.settings import Config
 from rankpool.files import replacing
-from rankpool.pooling import parameter_groups
 from rankpool.pooling.awp import awp_layers
+from rankpool.pooling.learned import learns_only_logits
 from rankpool.run_folder import RunFolder
 from rankpool.runs.recorder import RunRecorder, saved_rows
 from rankpool.tasks import Classifier, MatchingNetwork, PrototypicalNetwork, Task
@@ -30,11 +30,10 @@ def pretraining_identity(config: Config, model: Task) -> str | None:
     It is None where that cannot be known, as a user's task or callback may act on the pooling.
     """
     settings, layers = dict(config.flat), awp_layers(model)
-    _, pooling = parameter_groups(model)
     if (
         not settings["finetune.start_epoch"]
         or settings.get("model.pool") not in ("max", "awp")
-        or set(pooling["params"]) - {layer.logits for layer in layers}
+        or not learns_only_logits(model)
         or type(model) not in (Classifier, MatchingNetwork, PrototypicalNetwork)
         or model.ema
         or settings["trainer.callbacks"]

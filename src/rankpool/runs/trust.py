@@ -9,9 +9,9 @@ from rankpool.config.resolve import resolve
 from rankpool.config.schema import LIBRARY_MODULES
 from rankpool.config.settings import Config, Settings, as_list
 from rankpool.errors import InputError
+from rankpool.network_names import is_external, own_module
 from rankpool.networks import list_networks
 from rankpool.networks.blueprint import ORIGINAL
-from rankpool.networks.external import is_external, own_module
 from rankpool.plugins import NotPermitted, module_name, permitted
 from rankpool.pooling import list_pools
 from rankpool.run_folder import RunFolder
