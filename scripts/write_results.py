@@ -16,7 +16,7 @@ from rankpool.plotting import STYLE, panels
 from rankpool.studies.analysis import against_baseline, against_pretrained, direction
 from rankpool.studies.report.drawing import forest
 from rankpool.studies.report.markup import Strong, Table, as_markdown
-from rankpool.studies.report.numbers import LOSS, PERCENT, SECONDS, Unit
+from rankpool.studies.report.numbers import LOSS, PERCENT, Unit
 from rankpool.studies.statistics import Comparison, compare
 
 RESULTS = Path(__file__).parent.parent / "docs" / "results"
@@ -31,6 +31,11 @@ SETTINGS = {
     "fashion_mnist_small": "Small convnet",
     "omniglot_quick": "Few-shot",
     "cifar10_resnet9_small": "ResNet-9",
+}
+BENCHMARK = {
+    "fashion_mnist_quick": "Fashion-MNIST",
+    "cifar10_quick": "CIFAR-10",
+    "omniglot_quick": "Omniglot",
 }
 
 # A column's title, and its text for each row.
@@ -101,7 +106,9 @@ def gains(study: str) -> Columns:
 def fashion_mnist() -> Columns:
     runs = Runs("paper_fashion_mnist")
     paper = {arm: PERCENT.text(value) for arm, value in PAPER_FASHION_MNIST.items()}
-    return {"seeds": runs.seeds(), "the paper, %": paper} | against_max(runs)
+    average = differences(runs.against_baseline("test_accuracy", "avg"), PERCENT)
+    compared = against_max(runs) | {"minus avg": average}
+    return {"seeds": runs.seeds(), "the paper, %": paper} | compared
 
 
 def omniglot() -> Columns:
@@ -161,14 +168,19 @@ def default_scores(column: str, unit: Unit) -> Columns:
     return spreads | {f"awp minus {control}": differences(tests, unit) for control, tests in leads}
 
 
-def registry() -> Columns:
-    runs = Runs("registry_fashion_mnist_small")
-    order = sorted(runs.arms, key=lambda arm: -runs.arms[arm].test_accuracy.mean())
-    columns = {"rank": {arm: str(place) for place, arm in enumerate(order, 1)}}
-    times = {arm: SECONDS.text(own.epoch_seconds.median()) for arm, own in runs.arms.items()}
-    compared = against_max(runs)
-    del compared["loss minus max"]
-    return columns | {"seeds": runs.seeds()} | compared | {"seconds per epoch": times}
+def ranking() -> Columns:
+    """Every method by its mean rank. Bold is a verdict against max, corrected over the table."""
+    runs = read("ranking")
+    groups = runs.groupby(["arm", "experiment"])
+    means, seconds = groups.test_accuracy.mean().unstack(), groups.epoch_seconds.median().unstack()
+    ranks = means.round(12).rank(ascending=False).mean(axis=1).sort_values(kind="stable")
+    tests = against_baseline(runs, "test_accuracy", BASELINE)
+    columns: Columns = {"mean rank": {arm: f"{rank:.1f}" for arm, rank in ranks.items()}}
+    for name, title in BENCHMARK.items():
+        leads = differences({arm: tests[name, arm] for arm in ranks.index.drop(BASELINE)}, PERCENT)
+        columns[title] = leads | {BASELINE: f"({PERCENT.text(means[name][BASELINE])})"}
+    times = (seconds / seconds.loc[BASELINE]).mean(axis=1)
+    return columns | {"time": {arm: f"{ratio:.1f}" for arm, ratio in times.items()}}
 
 
 TABLES: dict[str, Callable[[], Columns]] = {
@@ -181,7 +193,7 @@ TABLES: dict[str, Callable[[], Columns]] = {
     "default search": default_search,
     "default accuracy": partial(default_scores, "test_accuracy", PERCENT),
     "default loss": partial(default_scores, "test_loss", LOSS),
-    "registry": registry,
+    "ranking": ranking,
 }
 
 
@@ -200,27 +212,42 @@ def filled(page: str) -> str:
     return re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", fill, page, flags=re.DOTALL)
 
 
-def draw_overview() -> None:
-    rows = [
-        ("CIFAR-10, fine-tuned", "paper_cifar10_finetune", "awp", BASELINE, DEFAULT),
-        ("Fashion-MNIST, shortened", "paper_fashion_mnist", "awp", BASELINE, PAPERS_START),
-        ("Omniglot, shortened", "paper_omniglot", "awp", BASELINE, PAPERS_START),
-        ("ResNet-18, shortened", "paper_cifar10_resnet18", "dense_awp", "dense_max", PAPERS_START),
+def overview_rows(column: str) -> list[tuple[str, dict[str, Comparison], dict[str, str]]]:
+    """Each row's title, its comparison with each control, and its look."""
+    dense = ("dense_max", "dense_avg")
+    papers = [
+        ("CIFAR-10, fine-tuned", "paper_cifar10_finetune", "awp", [BASELINE], DEFAULT),
+        ("Fashion-MNIST", "paper_fashion_mnist", "awp_default", CONTROLS, DEFAULT),
+        ("Fashion-MNIST", "paper_fashion_mnist", "awp", CONTROLS, PAPERS_START),
+        ("Omniglot, shortened", "paper_omniglot", "awp", CONTROLS, PAPERS_START),
+        ("ResNet-18, shortened", "paper_cifar10_resnet18", "dense_awp", dense, PAPERS_START),
     ]
+    leads = default_leads(column)
+    rows = [(title, {c: leads[c][title] for c in CONTROLS}, DEFAULT) for title in SETTINGS.values()]
+    for title, study, arm, controls, look in papers:
+        tests = {c: Runs(study).against_baseline(column, c)[arm] for c in controls}
+        rows.append((title, tests, look))
+    return rows
+
+
+def draw_overview() -> None:
     measures = [
         ("test_accuracy", 100, "accuracy, points (higher is better)"),
         ("test_loss", 1, "loss (lower is better)"),
     ]
+    rivals = [
+        min(tests, key=lambda control: tests[control].diff)
+        for _, tests, _ in overview_rows("test_accuracy")
+    ]
     figure, all_axes = panels(2, 4, sharey=True)
     for axes, (column, scale, label) in zip(all_axes, measures, strict=True):
-        tests = [
-            (title, Runs(study).against_baseline(column, baseline)[arm], look)
-            for title, study, arm, baseline, look in rows
+        rows = [
+            (f"{title}: {rival.removeprefix('dense_')}", tests[rival], look)
+            for (title, tests, look), rival in zip(overview_rows(column), rivals, strict=True)
         ]
-        tests += [(title, test, DEFAULT) for title, test in default_leads(column)[BASELINE].items()]
-        forest(axes, sorted(tests, key=lambda row: row[2] is PAPERS_START), scale)
+        forest(axes, rows, scale)
         axes.set_xlabel(label)
-    figure.suptitle("AWP minus max pooling on test data: seeds, and their mean's 95% interval")
+    figure.suptitle("AWP minus the more accurate control on test data: seeds, and 95% intervals")
     marks = [Line2D([], [], marker="o", color=look["color"]) for look in (DEFAULT, PAPERS_START)]
     figure.legend(marks, ["the default", "the paper's start"], loc="outside lower center", ncols=2)
     figure.savefig(RESULTS / "overview.png", dpi=150)

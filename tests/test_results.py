@@ -49,6 +49,7 @@ OPENING = [
 README = [
     ("finetune", "minus max", "awp"),
     ("default accuracy", "awp minus avg", "Few-shot"),
+    ("fashion", "minus avg", "awp_default"),
 ]
 
 
@@ -63,9 +64,11 @@ def test_the_prose_quotes_each_figure_from_its_own_cell():
     assert FIGURE.findall(readme) == FIGURE.findall(" ".join(cells(README)))
 
 
-@pytest.mark.parametrize("study", sorted(p.name for p in RESULTS.iterdir() if p.is_dir()))
-def test_the_runs_are_those_of_a_shipped_study(study):
-    table, arms = runs(study), set(create_plan(study).arms)
+@pytest.mark.parametrize(
+    "folder", sorted(p.parent.relative_to(RESULTS) for p in RESULTS.rglob("runs.csv")), ids=str
+)
+def test_the_runs_are_those_of_a_shipped_study(folder):
+    table, arms = runs(folder), set(create_plan(folder.parts[0]).arms)
     assert set(table.arm) - {"idea"} <= arms
     assert all(arm.endswith("_default") for arm in arms - set(table.arm))
     assert set(table.status) <= {"finished", "diverged"}
@@ -104,5 +107,7 @@ def test_the_walk_through_shows_the_committed_table():
     assert table in (ROOT / "docs/new-method.md").read_text(encoding="utf-8")
 
 
-def test_the_ranking_has_every_method():
-    assert sorted(set(runs("registry_fashion_mnist_small").arm)) == list_pools()
+def test_the_ranking_has_every_method_on_the_benchmark():
+    assert sorted(set(runs("ranking").arm)) == list_pools()
+    assert create_plan("ranking").experiments == create_plan("benchmark").experiments
+    assert set(runs("ranking").status) == {"finished"}  # its means would hide a diverged seed
