@@ -5,6 +5,7 @@ Each table is the text between `<!-- NAME -->` and `<!-- end -->`.
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -146,26 +147,38 @@ def default_search() -> Columns:
     return columns | {"worst shortfall": worst}
 
 
-def default_leads(column: str) -> dict[str, dict[str, Comparison]]:
-    """The default against each control in each setting, corrected as one family."""
-    scores = by_seed("default_confirm", column)
-    pairs = {
-        (control, title): (scores.awp[name].to_dict(), scores[control][name].to_dict())
-        for control in CONTROLS
-        for name, title in SETTINGS.items()
-    }
-    tests = compare(pairs, higher_is_better=direction(column) > 0)
-    return {c: {title: tests[c, title] for title in SETTINGS.values()} for c in CONTROLS}
+@dataclass(frozen=True)
+class Confirmation:
+    """A study that sets one arm against several controls, on experiments that have titles."""
+
+    study: str
+    arm: str
+    controls: tuple[str, ...]
+    titles: dict[str, str]
+
+    def leads(self, column: str) -> dict[str, dict[str, Comparison]]:
+        """By control and title, corrected as one family."""
+        scores = by_seed(self.study, column)
+        pairs = {
+            (control, title): (scores[self.arm][name].to_dict(), scores[control][name].to_dict())
+            for control in self.controls
+            for name, title in self.titles.items()
+        }
+        tests = compare(pairs, higher_is_better=direction(column) > 0)
+        return {c: {t: tests[c, t] for t in self.titles.values()} for c in self.controls}
+
+    def scores(self, column: str, unit: Unit) -> Columns:
+        scores = by_seed(self.study, column)
+        spreads: Columns = {
+            arm: {title: unit.spread(list(scores[arm][n])) for n, title in self.titles.items()}
+            for arm in (*self.controls, self.arm)
+        }
+        leads = self.leads(column).items()
+        return spreads | {f"{self.arm} minus {c}": differences(tests, unit) for c, tests in leads}
 
 
-def default_scores(column: str, unit: Unit) -> Columns:
-    scores = by_seed("default_confirm", column)
-    spreads = {
-        arm: {title: unit.spread(list(scores[arm][name])) for name, title in SETTINGS.items()}
-        for arm in (*CONTROLS, "awp")
-    }
-    leads = default_leads(column).items()
-    return spreads | {f"awp minus {control}": differences(tests, unit) for control, tests in leads}
+THE_DEFAULT = Confirmation("default_confirm", "awp", CONTROLS, SETTINGS)
+THE_WINNER = Confirmation("ranking/winner", "blur", (BASELINE, "awp"), BENCHMARK)
 
 
 def ranking() -> Columns:
@@ -191,16 +204,17 @@ TABLES: dict[str, Callable[[], Columns]] = {
     "resnet": resnet,
     "tuned finetune": partial(scores, "tuned_cifar10_finetune"),
     "default search": default_search,
-    "default accuracy": partial(default_scores, "test_accuracy", PERCENT),
-    "default loss": partial(default_scores, "test_loss", LOSS),
+    "default accuracy": partial(THE_DEFAULT.scores, "test_accuracy", PERCENT),
+    "default loss": partial(THE_DEFAULT.scores, "test_loss", LOSS),
     "ranking": ranking,
+    "winner": partial(THE_WINNER.scores, "test_accuracy", PERCENT),
 }
 
 
 def as_table(columns: Columns) -> str:
     arms = list(dict.fromkeys(arm for cells in columns.values() for arm in cells))
     rows = [[arm, *(cells.get(arm, "") for cells in columns.values())] for arm in arms]
-    first = "setting" if arms[0] in SETTINGS.values() else "arm"
+    first = "setting" if arms[0] in (SETTINGS | BENCHMARK).values() else "arm"
     table = Table("", [first, *columns], rows, words=[first])
     return as_markdown([table]).strip()
 
@@ -222,7 +236,7 @@ def overview_rows(column: str) -> list[tuple[str, dict[str, Comparison], dict[st
         ("Omniglot, shortened", "paper_omniglot", "awp", CONTROLS, PAPERS_START),
         ("ResNet-18, shortened", "paper_cifar10_resnet18", "dense_awp", dense, PAPERS_START),
     ]
-    leads = default_leads(column)
+    leads = THE_DEFAULT.leads(column)
     rows = [(title, {c: leads[c][title] for c in CONTROLS}, DEFAULT) for title in SETTINGS.values()]
     for title, study, arm, controls, look in papers:
         tests = {c: Runs(study).against_baseline(column, c)[arm] for c in controls}

@@ -70,7 +70,8 @@ def test_the_prose_quotes_each_figure_from_its_own_cell():
 def test_the_runs_are_those_of_a_shipped_study(folder):
     table, arms = runs(folder), set(create_plan(folder.parts[0]).arms)
     assert set(table.arm) - {"idea"} <= arms
-    assert all(arm.endswith("_default") for arm in arms - set(table.arm))
+    if len(folder.parts) == 1:  # a subfolder holds a part of the study
+        assert all(arm.endswith("_default") for arm in arms - set(table.arm))
     assert set(table.status) <= {"finished", "diverged"}
 
 
@@ -105,6 +106,11 @@ def test_the_tuned_fine_tune_is_its_searchs_winner_and_nothing_more():
 def test_the_walk_through_shows_the_committed_table():
     table = (RESULTS / "benchmark/table.md").read_text(encoding="utf-8").split("\n\n")[1]
     assert table in (ROOT / "docs/new-method.md").read_text(encoding="utf-8")
+
+
+def test_the_rankings_winner_is_confirmed_on_fresh_seeds():
+    assert SCRIPT["THE_WINNER"].arm == next(iter(SCRIPT["ranking"]()["mean rank"]))
+    assert not set(runs("ranking").seed) & set(runs("ranking/winner").seed)
 
 
 def test_the_ranking_has_every_method_on_the_benchmark():
