@@ -239,7 +239,8 @@ def overview_rows(column: str) -> list[tuple[str, dict[str, Comparison], dict[st
     leads = THE_DEFAULT.leads(column)
     rows = [(title, {c: leads[c][title] for c in CONTROLS}, DEFAULT) for title in SETTINGS.values()]
     for title, study, arm, controls, look in papers:
-        tests = {c: Runs(study).against_baseline(column, c)[arm] for c in controls}
+        runs = Runs(study)
+        tests = {c: runs.against_baseline(column, c)[arm] for c in controls}
         rows.append((title, tests, look))
     return rows
 
@@ -249,15 +250,16 @@ def draw_overview() -> None:
         ("test_accuracy", 100, "accuracy, points (higher is better)"),
         ("test_loss", 1, "loss (lower is better)"),
     ]
+    compared = {column: overview_rows(column) for column, _, _ in measures}
     rivals = [
         min(tests, key=lambda control: tests[control].diff)
-        for _, tests, _ in overview_rows("test_accuracy")
+        for _, tests, _ in compared["test_accuracy"]
     ]
     figure, all_axes = panels(2, 4, sharey=True)
     for axes, (column, scale, label) in zip(all_axes, measures, strict=True):
         rows = [
             (f"{title}: {rival.removeprefix('dense_')}", tests[rival], look)
-            for (title, tests, look), rival in zip(overview_rows(column), rivals, strict=True)
+            for (title, tests, look), rival in zip(compared[column], rivals, strict=True)
         ]
         forest(axes, rows, scale)
         axes.set_xlabel(label)

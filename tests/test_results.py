@@ -70,7 +70,9 @@ def test_the_prose_quotes_each_figure_from_its_own_cell():
 def test_the_runs_are_those_of_a_shipped_study(folder):
     table, arms = runs(folder), set(create_plan(folder.parts[0]).arms)
     assert set(table.arm) - {"idea"} <= arms
-    if len(folder.parts) == 1:  # a subfolder holds a part of the study
+    if folder == Path("ranking/winner"):
+        assert set(table.arm) == {"max", "awp", "blur"}
+    else:
         assert all(arm.endswith("_default") for arm in arms - set(table.arm))
     assert set(table.status) <= {"finished", "diverged"}
 
@@ -115,5 +117,6 @@ def test_the_rankings_winner_is_confirmed_on_fresh_seeds():
 
 def test_the_ranking_has_every_method_on_the_benchmark():
     assert sorted(set(runs("ranking").arm)) == list_pools()
+    assert sorted(create_plan("registry_fashion_mnist_small").arms) == list_pools()
     assert create_plan("ranking").experiments == create_plan("benchmark").experiments
     assert set(runs("ranking").status) == {"finished"}  # its means would hide a diverged seed

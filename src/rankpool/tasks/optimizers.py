@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from rankpool.classes import build, is_class_config
-from rankpool.config.settings import as_list
 from rankpool.errors import InputError
 from rankpool.signatures import keywords
 from rankpool.tasks.schedules import WarmupCosine
@@ -78,11 +77,15 @@ def group_rates(groups: list[dict[str, Any]], trainer: Trainer, scheduler: Any) 
 
 def _listed_rates(config: Any) -> Iterator[str]:
     """A scheduler's arguments that have a rate for each group, and those of its parts."""
-    for scheduler in filter(is_class_config, as_list(config)):
-        for name, value in scheduler.get("init_args", {}).items():
-            yield from (
-                [name] if name in _RATES and isinstance(value, list) else _listed_rates(value)
-            )
+    if isinstance(config, list):
+        for part in config:
+            yield from _listed_rates(part)
+    elif is_class_config(config):
+        for name, value in config.get("init_args", {}).items():
+            if name in _RATES and isinstance(value, list):
+                yield name
+            else:
+                yield from _listed_rates(value)
 
 
 def follows_trainer(scheduler: Any) -> bool:
